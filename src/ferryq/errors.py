@@ -1,0 +1,51 @@
+"""What Ferryq raises, and what a handler raises to steer its message."""
+
+from datetime import timedelta
+
+
+class FerryqError(Exception):
+    """The base of Ferryq's errors. The text is one line that names the cause and the fix."""
+
+
+class ConfigError(FerryqError, ValueError):
+    """A setting, name, filter or declaration is not valid."""
+
+
+class InvalidMessage(FerryqError, ValueError):
+    """A message was refused, and nothing was sent."""
+
+
+class StorageError(FerryqError):
+    """The database or broker cannot be used as it is."""
+
+
+class Unavailable(StorageError):
+    """The database or broker is unreachable, locked or full. Nothing changed: try again."""
+
+
+class CommitUnknown(StorageError):
+    """The connection broke during a commit, which may or may not have taken effect."""
+
+
+class TransactionError(FerryqError):
+    """A transaction was ended, broken or used by code that does not own it."""
+
+
+class RequestFailed(FerryqError):
+    """The request became a dead letter or was cancelled, so no reply will come."""
+
+
+class Retry(Exception):
+    """Raise in a handler to try the message again later, without using an attempt."""
+
+    def __init__(self, after: float | timedelta | None = None) -> None:
+        super().__init__(after)
+        self.after = after
+
+
+class Reject(Exception):
+    """Raise in a handler to make the message a dead letter now."""
+
+    def __init__(self, reason: str = "rejected") -> None:
+        super().__init__(reason)
+        self.reason = reason
