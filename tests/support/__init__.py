@@ -1,0 +1,1 @@
+"""Real servers and small tools that the tests and benchmarks share."""
