@@ -1,0 +1,38 @@
+# Each target sets up the virtual environment it needs, and again when pyproject.toml changes.
+PYTHON ?= python3
+TEST_PROCESSES ?= 3
+ARGS ?=
+
+.PHONY: demo test lint bench chaos clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/ferryq demo $(ARGS)
+
+# A file's tests stay in one process, so that they share its servers.
+test: .venv/installed
+	.venv/bin/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy --strict src
+	.venv/bin/lint-imports
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+chaos: .venv/installed
+	.venv/bin/python -m tests.chaos $(ARGS)
+
+clean:
+	rm -rf .venv .venv-demo .venv-bench
+
+.venv-demo/installed: INSTALL = --editable .
+.venv/installed: INSTALL = --editable '.[dev]'
+.venv-bench/installed: INSTALL = --editable '.[postgres]' --requirement benchmarks/requirements.txt
+.venv-bench/installed: benchmarks/requirements.txt
+
+.venv/installed .venv-demo/installed .venv-bench/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $(INSTALL)
+	touch $@
