@@ -1,0 +1,104 @@
+"""Finding a table's separator and header from its first rows."""
+
+import csv
+import re
+from typing import NamedTuple
+
+from ferryq.cli.records.fields import same_name
+
+SAMPLE_ROWS = 50
+MAX_TITLE_ROWS = 10
+NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,:/ -]*")
+
+
+class Layout(NamedTuple):
+    separator: str
+    header_line: int
+    spaced: bool = False
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    filled: int
+    follows_gap: bool
+
+
+def find_layout(lines: list[str], separators: str, expect_field: str | None) -> Layout:
+    """The most convincing reading of these lines. In a tie, the earlier separator wins."""
+    readings = [_reading(lines, separator, expect_field) for separator in separators]
+    (has_columns, *_), layout = max(readings, key=lambda reading: reading[0])
+    if not has_columns and "," in separators:
+        return layout._replace(separator=",")
+    return layout
+
+
+def _reading(
+    lines: list[str], separator: str, expect_field: str | None
+) -> tuple[tuple[float, ...], Layout]:
+    rows = _sample(lines, separator)
+    if not rows:
+        return (False,), Layout(separator, 1)
+    index = _header_index(rows, expect_field)
+    header = rows[index]
+    merit = (
+        len(header.cells) > 1,
+        _names(header, expect_field),
+        _agreement(rows[index : index + 2]),
+        -index,
+        _agreement(rows[index:]),
+    )
+    return merit, Layout(separator, header.line, all(map(_is_spaced, rows[index:])))
+
+
+def _sample(lines: list[str], separator: str) -> list[_Row]:
+    reader = csv.reader(lines, delimiter=separator)
+    rows: list[_Row] = []
+    line, follows_gap = 1, False
+    for cells in reader:
+        if filled := sum(bool(cell.strip()) for cell in cells):
+            rows.append(_Row(line, cells, filled, follows_gap))
+            if len(rows) == SAMPLE_ROWS:
+                break
+        line, follows_gap = reader.line_num + 1, not filled
+    return rows
+
+
+def _header_index(rows: list[_Row], expect_field: str | None) -> int:
+    """The first row is the header, unless a fuller one shows those above it to be titles."""
+    fullest = 0
+    for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
+        if _names(row, expect_field) and (fullest == 1 or row.filled > fullest):
+            return index
+        if row.filled > fullest > 0:
+            under_titles = fullest == 1 or row.follows_gap
+            if under_titles and _reads_as_header(row) and _agreement(rows[index:]) >= 0.5:
+                return index
+        fullest = max(fullest, row.filled)
+    return 0
+
+
+def _reads_as_header(row: _Row) -> bool:
+    """Not so `tea,2` or `Smith, Ann`, which are more likely values with a stray comma."""
+    if row.follows_gap:
+        return not NUMBER.fullmatch(row.cells[0])
+    return not _is_spaced(row) and not any(map(NUMBER.fullmatch, row.cells))
+
+
+def _is_spaced(row: _Row) -> bool:
+    """Whether a space follows the separator, as when a person types the row."""
+    first, *rest = row.cells
+    return bool(rest) and first == first.strip() and rest[0].startswith(" ")
+
+
+def _names(row: _Row, field: str | None) -> bool:
+    return field is not None and any(same_name(cell, field) for cell in row.cells)
+
+
+def _agreement(table: list[_Row]) -> float:
+    """The share of the rows under a header that fit it."""
+    header, *body = table
+    fitting = sum(
+        row.filled <= len(header.cells) and len(row.cells) >= header.filled for row in body
+    )
+    return fitting / len(body) if body else 0

@@ -1,0 +1,248 @@
+import csv
+import io
+import json
+import re
+from itertools import chain, islice, repeat
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ferryq.cli.records import field_of, read_records
+from ferryq.errors import ConfigError, InvalidMessage
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+MIB = 1024 * 1024
+ORDERS = [{"item": "tea", "price": "02"}, {"item": "café", "price": "1,5"}]
+
+
+class Pipe(io.RawIOBase):
+    """Bytes that can be read only once, and may never end."""
+
+    def __init__(self, pieces):
+        self.pieces = iter(pieces)
+        self.piece = io.BytesIO()
+        self.given = 0
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        if not (count := self.piece.readinto(buffer)):
+            self.piece = io.BytesIO(next(self.pieces, b""))
+            count = self.piece.readinto(buffer)
+        self.given += count
+        return count
+
+
+def numbered(content, name="stdin", **options):
+    data = content.encode() if isinstance(content, str) else content
+    return list(read_records(Pipe([data]), name=name, **options))
+
+
+def bodies(content, name="stdin", **options):
+    return [body for _, body in numbered(content, name, **options)]
+
+
+@pytest.mark.parametrize("name", ["stdin", "orders.CSV"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        'item,price\ntea,02\ncafé,"1,5"',
+        "\ufeffitem;price\r\ntea;02\r\ncafé;1,5\r\n",
+        "item\tprice\rtea\t02\rcafé\t1,5\r",
+        "sep=;\nitem;price\ntea;02\ncafé;1,5\n",
+        "\n;\nitem;price\n\ntea;02\n ; \ncafé;1,5\n;\n",
+        "Orders\nitem;price\ntea;02\ncafé;1,5\n",
+        "Orders, March;\nitem;price\ntea;02\ncafé;1,5\n",
+        'Orders,\nMarch,\n,\nitem,price\ntea,02\ncafé,"1,5"\n',
+        " item ; price ;;\ntea;02;;\ncafé;1,5\n",
+        'item, price\ntea, 02\ncafé, "1,5"\n',
+    ],
+)
+def test_tables_as_spreadsheets_save_them(content, name):
+    assert bodies(content, name) == ORDERS
+
+
+@pytest.mark.parametrize("name", ["stdin", "orders.json", "orders.jsonl"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(ORDERS, indent=2),
+        "\ufeff" + "\r\n\r\n".join(map(json.dumps, ORDERS)),
+        "\n".join(json.dumps(order, indent=2) for order in ORDERS),
+    ],
+)
+def test_json_in_any_layout(content, name):
+    assert bodies(content, name) == ORDERS
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("", {}, []),
+        (" [ ] ", {}, []),
+        ("a,b\n", {}, []),
+        ("[1, 2]", {}, [1, 2]),
+        ("[1, 2]", {"name": "a.jsonl"}, [[1, 2]]),
+        ("[1, 2]", {"name": "a.json", "format": "jsonl"}, [[1, 2]]),
+        ("[1]\n[2]", {}, [[1], [2]]),
+        ("1\n0.0e-999\n" + "9" * 30, {}, [1, 0.0, 10**30 - 1]),
+        ("note\nred tea\na;b|c", {}, [{"note": "red tea"}, {"note": "a;b|c"}]),
+        ("note\na,b\nc,d", {"name": "a.tsv"}, [{"note": "a,b"}, {"note": "c,d"}]),
+        ("a;b\n1;2", {"name": "a.tsv"}, [{"a": "1", "b": "2"}]),
+        ("a,b\n x ,=1+1", {}, [{"a": " x ", "b": "=1+1"}]),
+        ("id,tags\n1,a;b\n2,c;d", {}, [{"id": "1", "tags": "a;b"}, {"id": "2", "tags": "c;d"}]),
+        ("By,Ann\na,b,P\n1,2,3", {"expect_field": "p"}, [{"a": "1", "b": "2", "P": "3"}]),
+        ("Orders\nP\nhigh", {"expect_field": "p"}, [{"P": "high"}]),
+        ("a\né".encode("cp1252"), {"encoding": "cp1252"}, [{"a": "é"}]),
+        ("a\né".encode("utf-16"), {"encoding": "utf-16"}, [{"a": "é"}]),
+    ],
+)
+def test_edge_cases(content, options, expected):
+    assert bodies(content, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ('sep=,\nOrders\na,b\n1,"x\ny"\n\n2,z\n', [4, 7]),
+        ("{}\n\n{}\n", [1, 3]),
+        ('[\n {\n "a": 1\n },\n\n 2, 3]', [2, 6, 6]),
+    ],
+)
+def test_a_record_is_numbered_by_its_first_line(content, lines):
+    assert [line for line, _ in numbered(content)] == lines
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("a,b, a\n1,2,3", "line 1: 2 columns are named 'a'"),
+        ("a,b\n1,2\n3", "line 3: the header on line 1 has 2 columns, this row 1"),
+        ("a,b\nx,y,z\np,q,r", "line 2: the header on line 1 has 2 columns, this row 3"),
+        ("id,tags\n1,a;b\n2,c;d,e", "line 3: the header on line 1"),
+        ("name\nSmith, Ann\nJones, Bo", "line 2: the header on line 1"),
+        ("price\n1,5\n2,5", "line 2: the header on line 1"),
+        ("a,,b\n1,2,3", "line 2: column 2 has a value but no name"),
+        ('a,b\n1,"x\n2,y\n', "line 2: a quote is not closed"),
+        ("1,tea\n2,cake", "line 1: '1' is data"),
+        ("a,b\n1,2\na,b\n3,4", "line 3: this repeats the header"),
+        ("a,b,c\n1,x,2\nTotal,,2", "line 3: this is a row of totals"),
+        ('"a"\n"b"', "say --format"),
+        ('{}\n{"a": NaN}', "line 2: JSON has no NaN"),
+        ("[1,\n-Infinity]", "line 2: JSON has no -Infinity"),
+        ("{}\n[1e999]", "line 2: a number is out of range"),
+        ("[1,\n1e-999]", "line 2: a number is out of range"),
+        ("[" + "9" * 5000 + "]", "line 1: a number is out of range"),
+        ('{}\n"\\ud800"', "line 2: this is not valid JSON"),
+        ('{"a": 1\n{"a": 2}', "line 1: this is not valid JSON"),
+        ("[1,\n2", "line 2: the array needs a comma here, or its closing ]"),
+        ("[1,\n]", "line 2: the array ends with a comma"),
+        ("[1] 2", "line 1: text follows the array"),
+        ("{}\n" + "[" * 201 + "]" * 201, "line 2: the record is nested more than 200 deep"),
+        ("{}\n" + "[" * 100_000, "line 2: the record is nested"),
+        ("[" * 100_000, "line 1: the record is nested"),
+        ("a\né".encode("cp1252"), "--encoding"),
+        (b"{}\n" * 50_000 + b"\xff", "--encoding"),
+        ("a,b\n1,2".encode("utf-16-le"), "--encoding"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(content, complaint):
+    with pytest.raises(InvalidMessage, match=re.escape(complaint)):
+        bodies(content)
+
+
+@pytest.mark.parametrize("options", [{"format": "xml"}, {"encoding": "klingon"}])
+def test_a_bad_option_is_refused(options):
+    with pytest.raises(ConfigError, match="unknown"):
+        bodies("{}", **options)
+
+
+@pytest.mark.parametrize("template", ["{{}}\n{}\r\n", "[{{}},\n{}]"])
+def test_records_at_the_limits_are_read(template):
+    for record in "[" * 200 + "]" * 200, '"' + "x" * (16 * MIB - 2) + '"':
+        assert bodies(template.format(record)) == [{}, json.loads(record)]
+
+
+@pytest.mark.parametrize(
+    ("start", "filler"),
+    [(b'{}\n"', b"x"), (b'[1,\n"', b"x"), (b"a,b\n", b"x"), (b'a,b\n"', b"x" * 99 + b"\n")],
+)
+def test_an_endless_record_is_refused_at_the_limit(start, filler):
+    pipe = Pipe(chain([start], repeat(filler * 8192)))
+    with pytest.raises(InvalidMessage, match=r"line 2: .* over 16 MiB"):
+        list(read_records(pipe, name="stdin"))
+    assert pipe.given < 17 * MIB
+
+
+@pytest.mark.parametrize(
+    ("start", "record"), [(b"", b'{"a":"x"}\n'), (b"[", b'{"a":"x"},'), (b"a\n", b"x\n")]
+)
+def test_reading_streams_and_leaves_the_stream_open(start, record):
+    pipe = Pipe(chain([start], repeat(record * 1000)))
+    records = read_records(pipe, name="stdin")
+    assert [body for _, body in islice(records, 20_000)] == [{"a": "x"}] * 20_000
+    records.close()
+    assert pipe.given < MIB
+    assert not pipe.closed
+
+
+def test_a_field_is_found_whatever_its_case_and_padding():
+    assert field_of({" PRIORITY ": "high"}, "priority") == "high"
+    assert field_of({"P": 1, "p": 2}, "p") == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [({"a": 1, "b": 2}, "fields are 'a', 'b'"), ({"P": 1, "p ": 2}, "could mean"), ([], "object")],
+)
+def test_a_missing_field_is_explained(body, complaint):
+    with pytest.raises(InvalidMessage, match=complaint):
+        field_of(body, "p")
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+@seeded
+@given(st.lists(json_values, max_size=5), st.sampled_from([None, 1]), st.integers(1, 40))
+def test_json_survives_being_cut_into_pieces_anywhere(values, indent, piece):
+    with (
+        patch("ferryq.cli.records.source.PIECE", piece),
+        patch("ferryq.cli.records.json_text.PIECE", piece),
+    ):
+        assert bodies(json.dumps(values, indent=indent)) == values
+        lines = "\r\n".join(map(json.dumps, values))
+        assert numbered(lines, format="jsonl") == list(enumerate(values, 1))
+
+
+@seeded
+@given(st.lists(st.text('a1 ,;\t|"\r\né', max_size=6), max_size=6), st.sampled_from(",;\t"))
+def test_any_text_survives_a_table(notes, separator):
+    rows = [{"id": str(number), "note": note} for number, note in enumerate(notes)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["id", "note"], delimiter=separator)
+    writer.writeheader()
+    writer.writerows(rows)
+    assert bodies(text.getvalue()) == rows
+
+
+@seeded
+@given(
+    st.lists(st.sampled_from([*'[]{}",;:\\\t\r\n a1e-\0', "sep=", "NaN"])).map("".join),
+    st.sampled_from(["stdin", "a.csv", "a.tsv", "a.json", "a.jsonl"]),
+)
+def test_any_file_is_read_or_refused_in_one_line(content, name):
+    try:
+        lines = [line for line, _ in numbered(content, name, expect_field="a")]
+    except InvalidMessage as error:
+        assert re.fullmatch(f"{name}.*", str(error))  # noqa: PT017
+    else:
+        assert lines == sorted(lines)
