@@ -48,7 +48,7 @@ def _reading(
         -index,
         _agreement(rows[index:]),
     )
-    return merit, Layout(separator, header.line, all(map(_is_spaced, rows[index:])))
+    return merit, Layout(separator, header.line, all(map(_is_spaced, rows[index : index + 2])))
 
 
 def _sample(lines: list[str], separator: str) -> list[_Row]:
