@@ -1,0 +1,137 @@
+"""What every broker offers."""
+
+import os
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from ferryq.brokers.consumer import Capacity, Consumer
+from ferryq.brokers.envelope import Envelope
+from ferryq.brokers.layout import Lane, QueueLayout
+from ferryq.errors import CommitUnknown, ConfigError, StorageError, Unavailable
+
+T = TypeVar("T")
+
+# Ferryq counts attempts itself. A broker's count also rises with each restart and lost lock.
+NO_DELIVERY_LIMIT = 2**31 - 1
+RECONNECT_SECONDS = 0.5
+
+
+class Broker(ABC):
+    """Connects on first use, and is safe across threads and `fork`."""
+
+    name: ClassVar[str]
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "cancel": "a message cannot be found by its id",
+        "reprioritize": "a message cannot be found by its id",
+        "order_key": "competing consumers take messages in no agreed order",
+        "session": "related messages cannot be received as one unit",
+        "tenant": "each level is served first in, first out",
+    }
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+
+    def require(self, *features: str) -> None:
+        """Refuse by name any of these features that this broker cannot support."""
+        for feature in features:
+            if reason := self.unsupported.get(feature):
+                raise ConfigError(
+                    f"{self.name} cannot support {feature}, as {reason}: "
+                    "do without it, or keep these messages in the database"
+                )
+
+    def check(self, layouts: Iterable[QueueLayout]) -> None:
+        """Refuse, without connecting, whatever this broker could not hold."""
+        owners: dict[str, Lane] = {}
+        for layout in layouts:
+            self._check_layout(layout)
+            for lane in layout.lanes():
+                owner = owners.setdefault(lane.entity.lower(), lane)
+                if owner != lane:
+                    raise ConfigError(
+                        f"{owner.queue!r} ({owner.level}) and {lane.queue!r} ({lane.level}) would "
+                        f"both be named {lane.entity!r} on {self.name}, case aside: rename one"
+                    )
+
+    def provision(self, layouts: Sequence[QueueLayout]) -> None:
+        """Create what is missing and bring the rest up to date. Safe to repeat."""
+        self.check(layouts)
+        for layout in layouts:
+            self._retry(self._provision, layout)
+
+    @abstractmethod
+    def publish(self, layout: QueueLayout, envelopes: Sequence[Envelope]) -> None:
+        """Return once the broker holds every message durably.
+
+        This is not atomic, and after `CommitUnknown` the last ones tried may be there too.
+        Publishing the same envelopes again is always safe, as their tokens mark the repeats.
+        """
+
+    @abstractmethod
+    def consume(
+        self,
+        lanes: Iterable[Lane],
+        on_arrival: Callable[[], object],
+        capacity: Capacity | None = None,
+    ) -> Consumer:
+        """Receive in the background. `on_arrival` runs there, and must not block or raise."""
+
+    def depth(self, layout: QueueLayout) -> dict[Lane, int]:
+        """RabbitMQ leaves out the messages that consumers hold; Service Bus counts them."""
+        return {lane: self._retry(self._depth, lane) for lane in layout.lanes()}
+
+    def delete(self, layout: QueueLayout) -> None:
+        """Remove the entities, if they exist, with their messages."""
+        self._retry(self._delete, layout)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Disconnect until the next use. Consumers have their own `close`."""
+
+    @abstractmethod
+    def _check_layout(self, layout: QueueLayout) -> None: ...
+
+    @abstractmethod
+    def _provision(self, layout: QueueLayout) -> None: ...
+
+    @abstractmethod
+    def _depth(self, lane: Lane) -> int: ...
+
+    @abstractmethod
+    def _delete(self, layout: QueueLayout) -> None: ...
+
+    def _retry(self, operation: Callable[..., T], *arguments: object) -> T:
+        deadline = time.monotonic() + self._patience
+        pause = 0.05
+        failure: StorageError | None = None
+        while True:
+            try:
+                return operation(*arguments)
+            except (Unavailable, CommitUnknown) as error:
+                # Once one try may have taken effect, "nothing changed" is no longer true.
+                failure = failure if isinstance(failure, CommitUnknown) else error
+            if time.monotonic() + pause > deadline:
+                raise failure
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, 2)
+
+
+class PerProcess(Generic[T]):
+    """A forked child gets its own value, and neither uses nor finalises its parent's."""
+
+    def __init__(self, create: Callable[[], T]) -> None:
+        self._create = create
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+        if pid not in self._values:
+            self._values.setdefault(pid, self._create())
+        return self._values[pid]
+
+
+def not_provisioned(broker: str, entity: str) -> StorageError:
+    return StorageError(f"{broker} has no {entity!r}: create it with `ferryq provision MODULE:APP`")

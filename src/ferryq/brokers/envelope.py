@@ -1,0 +1,97 @@
+"""A message on the wire, whether Ferryq or another producer sent it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+STAMP = "ferryq"
+JSON, BYTES = "application/json", "application/octet-stream"
+
+_PRIORITIES = {"low": -10, "normal": 0, "high": 10} | {str(n): n for n in range(-100, 101)}
+
+
+class Envelope(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """`token` names one send, however often it is relayed or delivered. Times are Unix seconds."""
+
+    token: str
+    id: str
+    sent_at: float
+    body: bytes = b""
+    is_json: bool = True
+    kind: str | None = None
+    priority: int = 0
+    properties: dict[str, Any] = {}
+    expires_at: float | None = None
+    foreign: bool = False
+
+    @property
+    def content_type(self) -> str:
+        return JSON if self.is_json else BYTES
+
+    def stamp(self) -> str:
+        """All but the body, as one header: AMQP's own types cannot hold every JSON value."""
+        return msgspec.json.encode(msgspec.structs.replace(self, body=b"")).decode()
+
+
+_stamps = msgspec.json.Decoder(Envelope)
+
+
+def from_stamp(headers: Mapping[str, Any], body: bytes) -> Envelope | None:
+    """None unless Ferryq sent the message."""
+    try:
+        envelope = _stamps.decode(headers[STAMP])
+    except (KeyError, TypeError, ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    envelope.body = body
+    return envelope
+
+
+def from_other_producer(
+    headers: Mapping[str, Any],
+    body: bytes,
+    *,
+    token: str,
+    id: str | None,
+    kind: str | None,
+    content_type: str | None,
+    sent_at: float,
+) -> Envelope:
+    properties = as_json_value(headers)
+    named = next((value for name, value in properties.items() if name.lower() == "priority"), 0)
+    as_json = _as_json_body(body, content_type)
+    return Envelope(
+        token=token,
+        id=id or token,
+        sent_at=sent_at,
+        body=body if as_json is None else as_json,
+        is_json=as_json is not None,
+        kind=kind or None,
+        priority=_PRIORITIES.get(str(named).lower(), 0),
+        properties=properties,
+        foreign=True,
+    )
+
+
+def as_json_value(value: Any) -> Any:
+    """The clients hand over AMQP strings as bytes, beside times, decimals and UUIDs."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, Mapping):
+        return {str(as_json_value(name)): as_json_value(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_json_value(item) for item in value]
+    return msgspec.to_builtins(value, enc_hook=str)
+
+
+def _as_json_body(body: bytes, content_type: str | None) -> bytes | None:
+    """JSON stays as it is and text becomes a JSON string. None for anything else."""
+    if content_type == BYTES:
+        return None
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        msgspec.json.decode(body)
+        return body
+    with suppress(UnicodeDecodeError):
+        return msgspec.json.encode(body.decode())
+    return None

@@ -1,0 +1,82 @@
+"""How queues, topics and priorities map to a broker's entities."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ferryq.errors import ConfigError
+from ferryq.policy.filters import Filter, check
+
+DEFAULT_LEVELS: Mapping[str, int] = {"high": 1, "normal": 0, "low": -100}
+EVERY_PRIORITY = "all"
+
+
+class Lane(NamedTuple):
+    """One priority level of a queue, or of a subscription (whose queue is `topic/name`)."""
+
+    queue: str
+    level: str
+
+    @property
+    def entity(self) -> str:
+        """Normal has the bare name, which is where other producers send."""
+        bare = self.level in ("normal", EVERY_PRIORITY)
+        return self.queue if bare else f"{self.queue}.{self.level}"
+
+
+@dataclass(frozen=True)
+class QueueLayout:
+    """`levels` gives each level's lowest priority. The lowest level also takes all below it."""
+
+    name: str
+    levels: Mapping[str, int] = field(default_factory=lambda: DEFAULT_LEVELS)
+
+    def __post_init__(self) -> None:
+        if not self.levels or len(set(self.levels.values())) < len(self.levels):
+            raise ConfigError(
+                f"the levels of {self.name!r} must each start at a different priority, "
+                f"as in {DEFAULT_LEVELS}"
+            )
+        urgent_first = sorted(self.levels.items(), key=lambda level: -level[1])
+        object.__setattr__(self, "levels", dict(urgent_first))
+
+    def level_of(self, priority: int) -> str:
+        for level, lowest in self.levels.items():
+            if priority >= lowest:
+                return level
+        return level
+
+    def lanes(self) -> list[Lane]:
+        """The most urgent first."""
+        return [Lane(self.name, level) for level in self.levels]
+
+
+@dataclass(frozen=True)
+class TopicLayout(QueueLayout):
+    """Each subscription is split into levels, as a queue is.
+
+    One whose filter tests `Priority` is a level already, so it stays one entity under its own
+    name: the `highPriority` and `lowPriority` of Microsoft's Priority Queue sample are like that.
+    """
+
+    subscriptions: Mapping[str, Filter] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for filter in self.subscriptions.values():
+            check(filter)
+
+    def lanes(self) -> list[Lane]:
+        return [
+            Lane(f"{self.name}/{subscription}", level)
+            for subscription, filter in self.subscriptions.items()
+            for level in ([EVERY_PRIORITY] if _tests_priority(filter) else self.levels)
+        ]
+
+
+def _tests_priority(filter: Filter) -> bool:
+    if isinstance(filter, str):
+        without_strings = re.sub(r"'[^']*'", "", filter)
+        return bool(re.search(r"\bpriority\b", without_strings, re.IGNORECASE))
+    return any(name.lower() == "priority" for name in filter or ())

@@ -1,0 +1,1 @@
+"""RabbitMQ, on replicated quorum queues with publisher confirms."""

@@ -1,0 +1,125 @@
+"""RabbitMQ as a `Broker`."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, ClassVar
+
+import pika
+from pika.channel import Channel
+
+from ferryq.brokers.base import NO_DELIVERY_LIMIT, Broker, PerProcess
+from ferryq.brokers.consumer import Capacity, Consumer
+from ferryq.brokers.envelope import Envelope
+from ferryq.brokers.layout import Lane, QueueLayout, TopicLayout
+from ferryq.brokers.rabbitmq import wire
+from ferryq.brokers.rabbitmq.connection import connect, fail, parse_url, succeed, translate
+from ferryq.brokers.rabbitmq.consumer import RabbitMQConsumer
+from ferryq.brokers.rabbitmq.publisher import Addressed, Publisher
+from ferryq.errors import ConfigError
+
+# Without any delivery limit, RabbitMQ 3 returns a message to the back of its queue,
+# and RabbitMQ 4 drops it after 20 deliveries.
+QUEUE_ARGUMENTS = {"x-queue-type": "quorum", "x-delivery-limit": NO_DELIVERY_LIMIT}
+MAX_NAME_BYTES = 255
+MAX_UNCONFIRMED = 2000
+
+
+class RabbitMQBroker(Broker):
+    name = "RabbitMQ"
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **Broker.unsupported,
+        "topics": "its exchanges cannot evaluate SQL filters",
+    }
+
+    def __init__(self, url: str, patience: float) -> None:
+        super().__init__(patience)
+        self._nodes = parse_url(url)
+        self._client = PerProcess(lambda: _Client(self._nodes))
+
+    def __repr__(self) -> str:
+        return f"<RabbitMQ at {','.join(f'{node.host}:{node.port}' for node in self._nodes)}>"
+
+    def publish(self, layout: QueueLayout, envelopes: Sequence[Envelope]) -> None:
+        self._check_layout(layout)
+        queues = {lane.level: lane.entity for lane in layout.lanes()}
+        for start in range(0, len(envelopes), MAX_UNCONFIRMED):
+            messages = [
+                (queues[layout.level_of(envelope.priority)], wire.encode(envelope), envelope.body)
+                for envelope in envelopes[start : start + MAX_UNCONFIRMED]
+            ]
+            self._retry(self._publish, messages)
+
+    def consume(
+        self,
+        lanes: Iterable[Lane],
+        on_arrival: Callable[[], object],
+        capacity: Capacity | None = None,
+    ) -> Consumer:
+        return RabbitMQConsumer(self._nodes, lanes, on_arrival, capacity or Capacity(1000))
+
+    def close(self) -> None:
+        self._client.get().close()
+
+    def _check_layout(self, layout: QueueLayout) -> None:
+        if isinstance(layout, TopicLayout):
+            self.require("topics")
+        for lane in layout.lanes():
+            name = lane.entity
+            if not 0 < len(name.encode()) <= MAX_NAME_BYTES or name.startswith("amq."):
+                raise ConfigError(
+                    f"RabbitMQ cannot hold a queue named {name!r}: "
+                    f"use 1 to {MAX_NAME_BYTES} bytes that do not start with 'amq.'"
+                )
+
+    def _publish(self, messages: Sequence[Addressed]) -> None:
+        self._client.get().publisher().publish(messages)
+
+    def _provision(self, layout: QueueLayout) -> None:
+        for lane in layout.lanes():
+            self._request(Channel.queue_declare, lane, durable=True, arguments=QUEUE_ARGUMENTS)
+
+    def _depth(self, lane: Lane) -> int:
+        return int(self._request(Channel.queue_declare, lane, passive=True).message_count)
+
+    def _delete(self, layout: QueueLayout) -> None:
+        for lane in layout.lanes():
+            self._request(Channel.queue_delete, lane)
+
+    def _request(self, method: Callable[..., object], lane: Lane, **options: object) -> Any:
+        """Each request gets a channel of its own, because a refusal closes the channel."""
+        connection = self._client.get().publisher().connection
+
+        def start(answer: Future[Any]) -> None:
+            def on_open(channel: Channel) -> None:
+                def on_reply(frame: Any) -> None:
+                    succeed(answer, frame.method)
+                    channel.close()
+
+                method(channel, lane.entity, callback=on_reply, **options)
+
+            connection.open_channel(on_open, lambda error: fail(answer, translate(error, lane)))
+
+        return connection.ask(start)
+
+
+class _Client:
+    """The connection that one process shares for everything but consuming."""
+
+    def __init__(self, nodes: Sequence[pika.URLParameters]) -> None:
+        self._nodes = nodes
+        self._lock = threading.RLock()
+        self._publisher: Publisher | None = None
+
+    def publisher(self) -> Publisher:
+        with self._lock:
+            if self._publisher is None or not self._publisher.is_open:
+                self.close()
+                self._publisher = Publisher(connect(self._nodes))
+            return self._publisher
+
+    def close(self) -> None:
+        with self._lock:
+            if self._publisher:
+                self._publisher.connection.close()
+            self._publisher = None

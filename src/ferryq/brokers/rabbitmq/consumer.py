@@ -1,0 +1,170 @@
+"""Receiving from RabbitMQ: one connection, with a channel for each lane.
+
+A message stays locked for as long as its channel lives. The server closes a channel that holds
+one past its `consumer_timeout` (30 minutes by default); it is then reopened like any other.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import pika
+from pika.channel import Channel
+
+from ferryq.brokers.base import RECONNECT_SECONDS
+from ferryq.brokers.consumer import Buffer, Capacity, Consumer, Delivery
+from ferryq.brokers.layout import Lane
+from ferryq.brokers.rabbitmq import wire
+from ferryq.brokers.rabbitmq.connection import Connection, connect, translate
+from ferryq.errors import StorageError
+
+MAX_PREFETCH = 2000  # a quorum queue serves no more to one consumer
+
+
+class RabbitMQConsumer(Consumer):
+    def __init__(
+        self,
+        nodes: Sequence[pika.URLParameters],
+        lanes: Iterable[Lane],
+        on_arrival: Callable[[], object],
+        capacity: Capacity,
+    ) -> None:
+        super().__init__(lanes, on_arrival, capacity)
+        self._nodes = nodes
+        self._feeds: dict[Lane, _Feed] = {}
+        self._wake = threading.Event()
+        self._thread = threading.Thread(
+            target=self._stay_connected, name="ferryq-rabbitmq-reconnect", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._wake.set()
+        self._thread.join()
+
+    def _complete(self, lane: Lane, deliveries: list[Delivery]) -> None:
+        feed = self._feeds[lane]
+        feed.connection.soon(lambda: feed.acknowledge(deliveries))
+
+    def _stay_connected(self) -> None:
+        while not self._closing.is_set():
+            try:
+                self._receive_until_closed(connect(self._nodes))
+            except StorageError as error:
+                for buffer in self._buffers.values():
+                    buffer.trouble = error
+                self._closing.wait(RECONNECT_SECONDS)
+
+    def _receive_until_closed(self, connection: Connection) -> None:
+        self._wake.clear()
+        connection.closed.add_done_callback(lambda _: self._wake.set())
+        for lane, buffer in self._buffers.items():
+            self._feeds[lane] = _Feed(connection, lane, buffer, self._on_arrival)
+            connection.soon(self._feeds[lane].open)
+        if not self._closing.is_set():
+            self._wake.wait()
+        connection.close()
+        for feed in self._feeds.values():
+            feed.forget()
+        if not self._closing.is_set():
+            raise connection.closed.result()
+
+
+class _Feed:
+    """Fills one lane's buffer, on the connection's I/O thread.
+
+    The server bounds what it sends by count only. When the bytes run out, the feed stops, returns
+    the excess, and resumes with a prefetch that suits the size of the messages.
+    """
+
+    def __init__(
+        self, connection: Connection, lane: Lane, buffer: Buffer, on_arrival: Callable[[], object]
+    ) -> None:
+        self.connection = connection
+        self._lane = lane
+        self._buffer = buffer
+        self._on_arrival = on_arrival
+        self._channel: Channel
+        self._unacknowledged: dict[int, Delivery] = {}
+        self._consumer_tag: str | None = None
+        self._prefetch = 0
+        self._announced = True
+
+    def open(self) -> None:
+        self.connection.open_channel(self._on_open, self._on_close)
+
+    def forget(self) -> None:
+        self._buffer.lose(list(self._unacknowledged.values()))
+        self._unacknowledged.clear()
+        self._consumer_tag = None
+
+    def acknowledge(self, deliveries: list[Delivery]) -> None:
+        # Tags start again on each channel, so one from a lost channel may name another message.
+        held = [each for each in deliveries if self._unacknowledged.get(each.handle) is each]
+        if not held or not self._channel.is_open:
+            return
+        tags = {delivery.handle for delivery in held}
+        for tag in tags:
+            del self._unacknowledged[tag]
+        oldest_kept = next(iter(self._unacknowledged), float("inf"))
+        if leading := {tag for tag in tags if tag < oldest_kept}:
+            self._channel.basic_ack(max(leading), multiple=True)
+        for tag in tags - leading:
+            self._channel.basic_ack(tag)
+        self._buffer.remove(held)
+        self._fit_prefetch(sum(len(each.envelope.body) for each in held) // len(held))
+
+    def _fit_prefetch(self, message_size: int) -> None:
+        room = self._buffer.room()
+        if room.bytes < self._buffer.capacity.bytes // 2:
+            return
+        prefetch = min(room.messages, max(1, room.bytes // (message_size + 1)), MAX_PREFETCH)
+        if prefetch > 2 * self._prefetch:
+            self._pause()
+            self._start(prefetch)
+
+    def _start(self, prefetch: int) -> None:
+        self._prefetch = prefetch
+        self._channel.basic_qos(prefetch_count=prefetch)
+        self._consumer_tag = self._channel.basic_consume(
+            self._lane.entity, self._on_message, callback=self._on_started
+        )
+
+    def _pause(self) -> None:
+        if self._consumer_tag:
+            self._channel.basic_cancel(self._consumer_tag, callback=lambda _: None)
+        self._consumer_tag, self._prefetch = None, 0
+
+    def _on_open(self, channel: Channel) -> None:
+        self._channel = channel
+        channel.add_on_cancel_callback(lambda _: channel.close() if channel.is_open else None)
+        self._start(min(self._buffer.capacity.messages, MAX_PREFETCH))
+
+    def _on_started(self, _: object) -> None:
+        self._buffer.trouble = None
+
+    def _on_close(self, error: Exception) -> None:
+        self.forget()
+        self._buffer.trouble = translate(error, self._lane)
+        self.connection.later(RECONNECT_SECONDS, self.open)
+
+    def _on_message(
+        self, channel: Channel, method: Any, properties: pika.BasicProperties, body: bytes
+    ) -> None:
+        if min(self._buffer.room()) <= 0:
+            self._pause()
+            channel.basic_reject(method.delivery_tag, requeue=True)
+            return
+        envelope = wire.decode(properties, body)
+        delivery = Delivery(self._lane, envelope, method.redelivered, method.delivery_tag)
+        self._unacknowledged[method.delivery_tag] = delivery
+        self._buffer.add(delivery)
+        if self._announced:
+            self._announced = False
+            self.connection.soon(self._announce)
+
+    def _announce(self) -> None:
+        """Once for all that one read of the socket brought."""
+        self._announced = True
+        self._on_arrival()

@@ -1,0 +1,89 @@
+"""Publishing with confirms: many threads' messages are in flight on one channel at once."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from pika import BasicProperties
+from pika.channel import Channel
+from pika.spec import Basic
+
+from ferryq.brokers.base import not_provisioned
+from ferryq.brokers.rabbitmq.connection import Connection, fail, succeed, translate
+from ferryq.errors import CommitUnknown, StorageError, Unavailable
+
+Addressed = tuple[str, BasicProperties, bytes]
+
+
+@dataclass(eq=False)
+class _Publication:
+    queues: set[str]
+    unconfirmed: int
+    answer: Future[None]
+
+
+class Publisher:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._failure: StorageError | None = None
+        self._published = 0
+        self._unconfirmed: dict[int, _Publication] = {}
+        self._channel: Channel = connection.ask(self._open)
+
+    @property
+    def is_open(self) -> bool:
+        return self._failure is None and not self.connection.closed.done()
+
+    def publish(self, messages: Sequence[Addressed]) -> None:
+        try:
+            self.connection.ask(lambda answer: self._write(messages, answer))
+        except Unavailable as error:
+            raise CommitUnknown(f"a send went unconfirmed and may have arrived: {error}") from None
+
+    def _open(self, answer: Future[Channel]) -> None:
+        def on_open(channel: Channel) -> None:
+            channel.add_on_return_callback(self._on_unroutable)
+            channel.confirm_delivery(self._on_confirm, lambda _: succeed(answer, channel))
+
+        def on_close(error: Exception) -> None:
+            self._failure = translate(error)
+            fail(answer, self._failure)
+            for publication in set(self._unconfirmed.values()):
+                fail(publication.answer, self._failure)
+
+        self.connection.open_channel(on_open, on_close)
+
+    def _write(self, messages: Sequence[Addressed], answer: Future[None]) -> None:
+        if self._failure:
+            fail(answer, self._failure)
+            return
+        publication = _Publication({queue for queue, _, _ in messages}, len(messages), answer)
+        for queue, properties, body in messages:
+            self._channel.basic_publish("", queue, body, properties, mandatory=True)
+            self._published += 1
+            self._unconfirmed[self._published] = publication
+
+    def _on_confirm(self, frame: Any) -> None:
+        last = frame.method.delivery_tag
+        tags = (
+            list(takewhile(lambda tag: tag <= last, self._unconfirmed))
+            if frame.method.multiple
+            else [last]
+        )
+        for tag in tags:
+            publication = self._unconfirmed.pop(tag)
+            publication.unconfirmed -= 1
+            if isinstance(frame.method, Basic.Nack):
+                # A channel that first met a queue during an election refuses it ever after.
+                self._failure = Unavailable("RabbitMQ's queue is full or has no leader")
+                fail(publication.answer, self._failure)
+            elif not publication.unconfirmed:
+                succeed(publication.answer)
+
+    def _on_unroutable(self, _: Channel, returned: Any, *content: object) -> None:
+        """The server returns such a message first, and then confirms it."""
+        for publication in set(self._unconfirmed.values()):
+            if returned.routing_key in publication.queues:
+                fail(publication.answer, not_provisioned("RabbitMQ", returned.routing_key))

@@ -1,0 +1,143 @@
+"""Receiving from Service Bus: each lane has a thread, which alone touches its receiver."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from azure.servicebus import ServiceBusClient, ServiceBusReceiver
+from azure.servicebus.exceptions import MessageLockLostError
+
+from ferryq.brokers.base import RECONNECT_SECONDS
+from ferryq.brokers.consumer import Buffer, Capacity, Consumer, Delivery
+from ferryq.brokers.layout import Lane
+from ferryq.brokers.servicebus import wire
+from ferryq.brokers.servicebus.sdk import translated
+from ferryq.errors import FerryqError
+
+# A receive returns what it has only when a read times out, so this bounds urgency.
+READ_SECONDS = 0.05
+RECEIVE_SECONDS = 0.1
+RENEW_SECONDS = 10
+# Renew at least this often, in case our clock is behind the one that set the lock.
+MAX_RENEWAL_SECONDS = 20
+STANDARD_MESSAGE_BYTES = 256 * 1024
+
+
+class ServiceBusConsumer(Consumer):
+    def __init__(
+        self,
+        new_client: Callable[[], ServiceBusClient],
+        lanes: Iterable[Lane],
+        on_arrival: Callable[[], object],
+        capacity: Capacity,
+    ) -> None:
+        super().__init__(lanes, on_arrival, capacity)
+        self._feeds = {
+            lane: _Feed(new_client(), lane, buffer, on_arrival, self._closing)
+            for lane, buffer in self._buffers.items()
+        }
+        for feed in self._feeds.values():
+            feed.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        for feed in self._feeds.values():
+            feed.join()
+
+    def _complete(self, lane: Lane, deliveries: list[Delivery]) -> None:
+        self._feeds[lane].completed.extend(deliveries)
+
+
+class _Feed(threading.Thread):
+    def __init__(
+        self,
+        client: ServiceBusClient,
+        lane: Lane,
+        buffer: Buffer,
+        on_arrival: Callable[[], object],
+        closing: threading.Event,
+    ) -> None:
+        super().__init__(name=f"ferryq-servicebus-{lane.entity}", daemon=True)
+        self.completed: deque[Delivery] = deque()
+        self._client = client
+        self._lane = lane
+        self._buffer = buffer
+        self._on_arrival = on_arrival
+        self._closing = closing
+        self._renew_at: dict[Delivery, float] = {}
+        self._largest = STANDARD_MESSAGE_BYTES
+
+    def run(self) -> None:
+        while not self._closing.is_set():
+            try:
+                with translated(self._lane.entity), self._new_receiver() as receiver:
+                    self._serve(receiver)
+            except FerryqError as error:
+                self._buffer.trouble = error
+            self._lose(list(self._renew_at))  # locks go with their connection
+            self._closing.wait(RECONNECT_SECONDS)
+
+    def _new_receiver(self) -> ServiceBusReceiver:
+        name, _, subscription = self._lane.entity.partition("/")
+        if subscription:
+            return self._client.get_subscription_receiver(
+                name, subscription, socket_timeout=READ_SECONDS
+            )
+        return self._client.get_queue_receiver(name, socket_timeout=READ_SECONDS)
+
+    def _serve(self, receiver: ServiceBusReceiver) -> None:
+        self._buffer.trouble = None
+        while not self._closing.is_set():
+            self._receive(receiver)
+            self._settle(receiver)
+            self._renew(receiver)
+        self._settle(receiver)
+        for delivery in self._renew_at:
+            with suppress(MessageLockLostError):
+                receiver.abandon_message(delivery.handle)
+
+    def _receive(self, receiver: ServiceBusReceiver) -> None:
+        room = self._buffer.room()
+        if min(room) <= 0:
+            self._closing.wait(READ_SECONDS)
+            return
+        count = min(room.messages, max(1, room.bytes // self._largest))
+        messages = receiver.receive_messages(count, max_wait_time=RECEIVE_SECONDS)
+        for message in messages:
+            envelope = wire.decode(message, self._lane.entity)
+            delivery = Delivery(self._lane, envelope, bool(message.delivery_count), message)
+            self._largest = max(self._largest, len(envelope.body))
+            self._schedule_renewal(delivery)
+            self._buffer.add(delivery)
+        if messages:
+            self._on_arrival()
+
+    def _settle(self, receiver: ServiceBusReceiver) -> None:
+        for _ in range(len(self.completed)):
+            delivery = self.completed.popleft()
+            if delivery in self._renew_at:
+                with suppress(MessageLockLostError):
+                    receiver.complete_message(delivery.handle)
+                del self._renew_at[delivery]
+                self._buffer.remove([delivery])
+
+    def _renew(self, receiver: ServiceBusReceiver) -> None:
+        now = time.monotonic()
+        for delivery in [each for each, due in self._renew_at.items() if due <= now]:
+            try:
+                receiver.renew_message_lock(delivery.handle, timeout=RENEW_SECONDS)
+                self._schedule_renewal(delivery)
+            except MessageLockLostError:
+                self._lose([delivery])
+
+    def _schedule_renewal(self, delivery: Delivery) -> None:
+        remaining = (delivery.handle.locked_until_utc - datetime.now(UTC)).total_seconds()
+        self._renew_at[delivery] = time.monotonic() + min(remaining / 3, MAX_RENEWAL_SECONDS)
+
+    def _lose(self, deliveries: list[Delivery]) -> None:
+        self._buffer.lose(deliveries)
+        for delivery in deliveries:
+            del self._renew_at[delivery]

@@ -1,0 +1,77 @@
+"""The SDK's clients, and its errors as Ferryq's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from azure.core import exceptions as http
+from azure.servicebus import ServiceBusClient, exceptions
+from azure.servicebus.management import ServiceBusAdministrationClient
+
+from ferryq.brokers.base import not_provisioned
+from ferryq.brokers.servicebus import ServiceBus
+from ferryq.errors import ConfigError, InvalidMessage, StorageError, Unavailable
+
+NAME = "Service Bus"
+# The broker retries within its own patience, which the SDK's retries would multiply.
+_NO_RETRIES: dict[str, Any] = {"retry_total": 0}
+
+
+def messaging_client(setting: str | ServiceBus) -> ServiceBusClient:
+    """It holds no connection: each sender and receiver opens its own."""
+    if isinstance(setting, ServiceBus):
+        return ServiceBusClient(setting.namespace, setting.credential, **_NO_RETRIES)
+    try:
+        return ServiceBusClient.from_connection_string(setting, **_NO_RETRIES)
+    except ValueError:
+        raise ConfigError(
+            "the Service Bus connection string is not valid: "
+            "write Endpoint=sb://NAMESPACE/;SharedAccessKeyName=NAME;SharedAccessKey=KEY"
+        ) from None
+
+
+def administration_client(setting: str | ServiceBus) -> ServiceBusAdministrationClient:
+    options: dict[str, Any] = _NO_RETRIES | {"connection_timeout": 10, "read_timeout": 60}
+    if isinstance(setting, ServiceBus):
+        return ServiceBusAdministrationClient(setting.namespace, setting.credential, **options)
+    return ServiceBusAdministrationClient.from_connection_string(setting, **options)
+
+
+@contextmanager
+def translated(entity: str) -> Iterator[None]:
+    try:
+        yield
+    except http.AzureError as error:
+        raise _translate(error, entity) from None
+
+
+def _translate(error: http.AzureError, entity: str) -> Exception:
+    detail = " ".join(str(error.message).split())
+    status = getattr(error, "status_code", None)
+    match error:
+        case exceptions.MessagingEntityNotFoundError() | http.ResourceNotFoundError():
+            return not_provisioned(NAME, entity)
+        case exceptions.MessageSizeExceededError():
+            return InvalidMessage(f"a message is too large for {entity!r} on {NAME}: {detail}")
+        case (
+            exceptions.ServiceBusAuthenticationError()
+            | exceptions.ServiceBusAuthorizationError()
+            | http.ClientAuthenticationError()
+        ):
+            return _access_refused(entity)
+        case http.HttpResponseError() if status in (401, 403):
+            return _access_refused(entity)
+        case http.HttpResponseError() if status == 404:
+            return not_provisioned(NAME, entity)
+        case http.HttpResponseError() if status == 400:
+            return ConfigError(f"{NAME} refused {entity!r}: {detail}")
+        case exceptions.MessagingEntityDisabledError():
+            return StorageError(f"{entity!r} is disabled on {NAME}: enable it")
+    return Unavailable(f"{NAME} is unavailable ({detail}): try again")
+
+
+def _access_refused(entity: str) -> StorageError:
+    return StorageError(
+        f"{NAME} refused access to {entity!r}: check the key or credential, its rights "
+        "(provisioning and depth need Manage) and the namespace's quotas"
+    )

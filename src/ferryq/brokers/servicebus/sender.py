@@ -1,0 +1,87 @@
+"""Sending to one queue or topic, in batches of the size that the namespace allows."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from azure.servicebus import (
+    ServiceBusClient,
+    ServiceBusMessage,
+    ServiceBusMessageBatch,
+    ServiceBusSender,
+)
+from azure.servicebus.exceptions import (
+    MessageSizeExceededError,
+    ServiceBusQuotaExceededError,
+    ServiceBusServerBusyError,
+)
+
+from ferryq.brokers.servicebus.sdk import translated
+from ferryq.errors import CommitUnknown, InvalidMessage, StorageError, Unavailable
+
+SEND_SECONDS = 30
+_REFUSALS = (ServiceBusServerBusyError, ServiceBusQuotaExceededError)
+
+
+class Sender:
+    """Threads take turns, as the SDK's sender is not thread-safe."""
+
+    def __init__(self, client: ServiceBusClient, entity: str) -> None:
+        self._client = client
+        self._entity = entity
+        self._lock = threading.RLock()
+        self._link: ServiceBusSender | None = None
+
+    def pack(self, messages: Sequence[ServiceBusMessage]) -> list[ServiceBusMessageBatch]:
+        with self._turn() as link:
+            batches = [link.create_message_batch()]
+            for message in messages:
+                if _fits(batches[-1], message):
+                    continue
+                batches.append(link.create_message_batch())
+                if not _fits(batches[-1], message):
+                    raise InvalidMessage(
+                        f"message {message.message_id!r} is over the "
+                        f"{batches[-1].max_size_in_bytes:,} bytes that Service Bus takes, with its "
+                        "properties: store the content elsewhere and send a reference to it"
+                    )
+            return batches
+
+    def send(self, batch: ServiceBusMessageBatch) -> None:
+        with self._turn() as link:
+            link.create_message_batch()  # connects, so that failing to is not an unknown outcome
+            try:
+                with translated(self._entity):
+                    link.send_messages(batch, timeout=SEND_SECONDS)
+            except Unavailable as error:
+                if isinstance(error.__context__, _REFUSALS):
+                    raise
+                raise CommitUnknown(
+                    f"a send went unconfirmed and may have arrived: {error}"
+                ) from None
+
+    def close(self) -> None:
+        with self._lock:
+            link, self._link = self._link, None
+            if link:
+                link.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[ServiceBusSender]:
+        with self._lock:
+            try:
+                with translated(self._entity):
+                    # The SDK's queue and topic senders are the same thing.
+                    self._link = self._link or self._client.get_queue_sender(self._entity)
+                    yield self._link
+            except StorageError:
+                self.close()
+                raise
+
+
+def _fits(batch: ServiceBusMessageBatch, message: ServiceBusMessage) -> bool:
+    try:
+        batch.add_message(message)
+    except MessageSizeExceededError:
+        return False
+    return True

@@ -1,0 +1,98 @@
+import os
+import uuid
+from contextlib import ExitStack, closing
+
+import pytest
+
+from ferryq.brokers import open_broker
+from ferryq.brokers.layout import QueueLayout
+from tests.brokers.helpers import Inbox
+from tests.support import rabbitmq as rabbit
+from tests.support import servicebus as bus
+from tests.support.requirements import require
+
+REAL_NAMESPACE = os.environ.get("FERRYQ_TEST_SERVICEBUS")
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    require(rabbit.is_installed(), rabbit.HOW_TO_INSTALL)
+    with rabbit.RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_servicebus():
+    require(bus.is_installed(), bus.HOW_TO_INSTALL)
+    with bus.LocalServiceBus() as server:
+        yield server
+
+
+@pytest.fixture
+def servicebus(shared_servicebus, monkeypatch):
+    """The local stand-in, for tests that cause trouble on demand."""
+    if REAL_NAMESPACE:
+        pytest.skip("a real namespace cannot be made to fail on demand")
+    for name, value in shared_servicebus.environment.items():
+        monkeypatch.setenv(name, value)
+    yield shared_servicebus
+    shared_servicebus.throttle(0)
+    shared_servicebus.set_lock_seconds(30)
+
+
+@pytest.fixture(params=["rabbitmq", "servicebus"])
+def broker_kind(request):
+    """A module that tests one broker overrides this."""
+    return request.param
+
+
+@pytest.fixture
+def broker_server(request, broker_kind):
+    return request.getfixturevalue(broker_kind)
+
+
+@pytest.fixture
+def broker_setting(request, broker_kind):
+    """What `App(broker=...)` takes. Tests share the server, so use `scratch_name`."""
+    if broker_kind == "rabbitmq":
+        return request.getfixturevalue("rabbitmq").url
+    return REAL_NAMESPACE or request.getfixturevalue("servicebus").connection_string
+
+
+@pytest.fixture
+def scratch_name():
+    return f"test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def broker(broker_setting):
+    with closing(open_broker(broker_setting)) as broker:
+        yield broker
+
+
+@pytest.fixture
+def provision(broker):
+    """Creates a layout's entities, and deletes them after the test."""
+    with ExitStack() as stack:
+
+        def provision(layout):
+            stack.callback(broker.delete, layout)
+            broker.provision([layout])
+            return layout
+
+        yield provision
+
+
+@pytest.fixture
+def queue(provision, scratch_name):
+    """A queue with the one level `normal`."""
+    return provision(QueueLayout(scratch_name, {"normal": 0}))
+
+
+@pytest.fixture
+def consume(broker, provision):
+    """Starts an `Inbox`. It is closed before its entities are deleted."""
+    with ExitStack() as stack:
+        yield lambda layout, capacity=None: stack.enter_context(
+            closing(Inbox(broker, layout, capacity))
+        )

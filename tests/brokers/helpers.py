@@ -1,0 +1,47 @@
+import threading
+import uuid
+
+import msgspec
+
+from ferryq.brokers.envelope import Envelope
+from tests.support.waiting import wait_until
+
+
+def envelope(body, **fields):
+    defaults = {"token": uuid.uuid4().hex, "id": uuid.uuid4().hex, "sent_at": 1_700_000_000.25}
+    is_json = not isinstance(body, bytes)
+    encoded = msgspec.json.encode(body) if is_json else body
+    return Envelope(body=encoded, is_json=is_json, **defaults | fields)
+
+
+def envelopes(bodies):
+    return [envelope(body) for body in bodies]
+
+
+def bodies(deliveries):
+    return [msgspec.json.decode(delivery.envelope.body) for delivery in deliveries]
+
+
+class Inbox:
+    """A consumer of one layout, with calls that wait."""
+
+    def __init__(self, broker, layout, capacity=None):
+        self.arrived = threading.Event()
+        self.consumer = broker.consume(layout.lanes(), self.arrived.set, capacity)
+        self.lane = layout.lanes()[0]
+        self.close = self.consumer.close
+
+    def wait_for(self, count, lane=None):
+        wait_until(lambda: self.consumer.waiting(*lane or self.lane) >= count)
+
+    def take(self, count, lane=None):
+        self.wait_for(count, lane)
+        return self.consumer.take(*lane or self.lane, count)
+
+    def drain(self, count):
+        """Take and complete that many, one by one as they come."""
+        taken = []
+        while len(taken) < count:
+            taken += self.take(1)
+            self.consumer.complete(taken[-1:])
+        return taken

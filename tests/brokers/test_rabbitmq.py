@@ -1,0 +1,68 @@
+import logging
+from contextlib import closing
+
+import pika
+import pytest
+
+from ferryq.brokers import open_broker
+from ferryq.brokers.layout import QueueLayout
+from ferryq.errors import StorageError, Unavailable
+from tests.brokers.helpers import Inbox, bodies, envelopes
+from tests.support.rabbitmq import PASSWORD, RabbitMQ
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def broker_kind():
+    return "rabbitmq"
+
+
+def test_a_long_send_arrives_whole_and_in_order(broker, queue, consume):
+    broker.publish(queue, envelopes(range(4500)))
+    inbox, received = consume(queue), []
+    while len(received) < 4500:
+        batch = inbox.take(100)
+        received += bodies(batch)
+        inbox.consumer.complete(batch)
+    assert received == list(range(4500))
+
+
+def test_a_wrong_password_is_refused_and_never_shown(rabbitmq, caplog):
+    caplog.set_level(logging.DEBUG)
+    broker = open_broker(rabbitmq.url.replace(PASSWORD, "not-the-secret"))
+    with pytest.raises(StorageError, match="refused the login") as refusal:
+        broker.provision([QueueLayout("orders")])
+    assert not isinstance(refusal.value, Unavailable)
+    assert "not-the-secret" not in f"{refusal.value} {broker!r} {caplog.text}"
+
+
+def test_a_queue_that_is_not_replicated_is_refused(rabbitmq, provision, scratch_name):
+    with pika.BlockingConnection(pika.URLParameters(rabbitmq.url)) as connection:
+        connection.channel().queue_declare(scratch_name, durable=True)
+    with pytest.raises(StorageError, match=f"inequivalent arg.*{scratch_name}"):
+        provision(QueueLayout(scratch_name))
+
+
+def test_a_consumer_resumes_when_its_queue_is_made_anew(broker, queue, consume):
+    inbox = consume(queue)
+    broker.publish(queue, envelopes(["old"]))
+    inbox.wait_for(1)
+    broker.delete(queue)
+    wait_until(lambda: inbox.consumer.trouble)
+    broker.provision([queue])
+    broker.publish(queue, envelopes(["new"]))
+    assert bodies(inbox.take(1)) == ["new"]
+
+
+def test_a_cluster_loses_nothing_with_its_queue_leader(rabbitmq):
+    queue = QueueLayout("orders", {"normal": 0})
+    with RabbitMQ(nodes=3) as cluster, closing(open_broker(cluster.url, patience=60)) as broker:
+        broker.provision([queue])
+        broker.publish(queue, envelopes(range(300)))
+        with closing(Inbox(broker, queue)) as inbox:
+            seen = set(bodies(inbox.drain(100)))
+            cluster.kill_leader("orders")
+            broker.publish(queue, envelopes(range(300, 400)))
+            while len(seen) < 400:
+                seen.update(bodies(inbox.drain(1)))
+    assert seen == set(range(400))

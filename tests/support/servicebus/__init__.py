@@ -1,0 +1,85 @@
+"""A stand-in for a Service Bus namespace, on loopback, that the real SDK can use.
+
+It keeps messages in memory and checks no credentials. It tests our adapter, not Azure.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from tests.support.servers import LOOPBACK
+
+HOW_TO_INSTALL = (
+    "The Service Bus stand-in is missing parts: "
+    "apt-get install openssl gcc python3-dev libssl-dev pkg-config; pip install python-qpid-proton"
+)
+KEY = "service-bus-test-key"
+
+
+def is_installed():
+    return bool(find_spec("proton") and shutil.which("openssl"))
+
+
+class LocalServiceBus:
+    """Connect to `connection_string`, with `environment` set so that the SDK trusts it."""
+
+    def __init__(self, lock_seconds=30):
+        self._lock_seconds = lock_seconds
+
+    def __enter__(self):
+        self._directory = tempfile.TemporaryDirectory(prefix="ferryq-servicebus-")
+        certificate, key = (Path(self._directory.name, name) for name in ("cert.pem", "key.pem"))
+        request = (
+            "openssl req -x509 -nodes -days 1 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 "
+            f"-subj /CN={LOOPBACK} -addext subjectAltName=IP:{LOOPBACK}"
+        )
+        subprocess.run(
+            [*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", f"{__name__}.server", certificate, key],
+            cwd=Path(__file__).parents[3],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.port = int(self._process.stdout.readline())
+        self.connection_string = (
+            f"Endpoint=sb://{LOOPBACK}:{self.port};SharedAccessKeyName=test;"
+            f"SharedAccessKey={KEY};UseDevelopmentEmulator=true"
+        )
+        self.environment = {"REQUESTS_CA_BUNDLE": str(certificate), "no_proxy": LOOPBACK}
+        self.set_lock_seconds(self._lock_seconds)
+        return self
+
+    def __exit__(self, *error):
+        self._process.kill()
+        self._process.communicate()
+        self._directory.cleanup()
+
+    def set_lock_seconds(self, seconds):
+        self._command("set_lock_seconds", seconds)
+
+    def throttle(self, sends):
+        """Answer "server busy" to that many sends. Returns how many were left from before."""
+        return self._command("throttle", sends)
+
+    def lose_locks(self):
+        self._command("lose_locks")
+
+    def drop_connections(self):
+        self._command("drop_connections")
+
+    def renewals(self):
+        return self._command("count_renewals")
+
+    def dead_letters(self, entity):
+        return self._command("count_dead_letters", entity)
+
+    def _command(self, *command):
+        print(json.dumps(command), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
