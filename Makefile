@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TEST_PROCESSES ?= 3
 ARGS ?=
+PIP_INSTALL = pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint bench chaos clean
 
@@ -18,7 +19,7 @@ lint: .venv/installed
 	.venv/bin/mypy --strict src
 	.venv/bin/lint-imports
 
-bench: .venv-bench/installed
+bench: .venv-bench/peers
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 chaos: .venv/installed
@@ -29,10 +30,14 @@ clean:
 
 .venv-demo/installed: INSTALL = --editable .
 .venv/installed: INSTALL = --editable '.[dev]'
-.venv-bench/installed: INSTALL = --editable '.[postgres]' --requirement benchmarks/requirements.txt
-.venv-bench/installed: benchmarks/requirements.txt
+.venv-bench/installed: INSTALL = --editable '.[postgres]'
 
 .venv/installed .venv-demo/installed .venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check $(INSTALL)
+	$(@D)/bin/$(PIP_INSTALL) $(INSTALL)
+	touch $@
+
+# One at a time: a peer that cannot be installed here is skipped, and the benchmarks say so.
+.venv-bench/peers: benchmarks/requirements.txt .venv-bench/installed
+	-grep '^[a-z]' $< | xargs -n 1 $(@D)/bin/$(PIP_INSTALL)
 	touch $@
