@@ -11,6 +11,8 @@ from tests.brokers.helpers import Inbox, bodies, envelopes
 from tests.support.rabbitmq import PASSWORD, RabbitMQ
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
+
 
 @pytest.fixture
 def broker_kind():
@@ -25,6 +27,14 @@ def test_a_long_send_arrives_whole_and_in_order(broker, queue, consume):
         received += bodies(batch)
         inbox.consumer.complete(batch)
     assert received == list(range(4500))
+
+
+def test_a_message_outlives_many_consumers(broker, queue, consume):
+    broker.publish(queue, envelopes(["innocent"]))
+    for _ in range(25):
+        inbox = consume(queue)
+        assert bodies(inbox.take(1)) == ["innocent"]
+        inbox.close()
 
 
 def test_a_wrong_password_is_refused_and_never_shown(rabbitmq, caplog):
@@ -52,6 +62,21 @@ def test_a_consumer_resumes_when_its_queue_is_made_anew(broker, queue, consume):
     broker.provision([queue])
     broker.publish(queue, envelopes(["new"]))
     assert bodies(inbox.take(1)) == ["new"]
+
+
+def test_a_consumer_resumes_after_the_servers_consumer_timeout(rabbitmq):
+    queue = QueueLayout("orders", {"normal": 0})
+    with (
+        RabbitMQ(settings="consumer_timeout = 500") as server,
+        closing(open_broker(server.url)) as broker,
+    ):
+        server.control("eval", "application:set_env(rabbit, channel_tick_interval, 100).")
+        broker.provision([queue])
+        broker.publish(queue, envelopes(["slow"]))
+        with closing(Inbox(broker, queue)) as inbox:
+            held, again = inbox.take(1) + inbox.take(1)
+    assert again.redelivered
+    assert again.envelope == held.envelope
 
 
 def test_a_cluster_loses_nothing_with_its_queue_leader(rabbitmq):

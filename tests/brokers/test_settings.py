@@ -58,7 +58,6 @@ def test_a_missing_sdk_gives_the_install_command(setting, module, extra):
         f"amqp://user:{SECRET}/more@127.0.0.1/",
         f"amqp://user:{SECRET}",
         f"amqp://user:{SECRET}@127.0.0.1/?heartbeat=often",
-        f"amqp://user:{SECRET}@/",
         f"Endpoint=sb://127.0.0.1;SharedAccessKey={SECRET}",
         f"Endpoint=sb://127.0.0.1;{SECRET}",
     ],

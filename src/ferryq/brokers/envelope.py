@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from ferryq.policy import priority
+
 STAMP = "ferryq"
 JSON, BYTES = "application/json", "application/octet-stream"
-
-_PRIORITIES = {"low": -10, "normal": 0, "high": 10} | {str(n): n for n in range(-100, 101)}
 
 
 class Envelope(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -59,7 +59,6 @@ def from_other_producer(
     sent_at: float,
 ) -> Envelope:
     properties = as_json_value(headers)
-    named = next((value for name, value in properties.items() if name.lower() == "priority"), 0)
     as_json = _as_json_body(body, content_type)
     return Envelope(
         token=token,
@@ -68,7 +67,7 @@ def from_other_producer(
         body=body if as_json is None else as_json,
         is_json=as_json is not None,
         kind=kind or None,
-        priority=_PRIORITIES.get(str(named).lower(), 0),
+        priority=priority.from_properties(properties),
         properties=properties,
         foreign=True,
     )

@@ -35,6 +35,8 @@ class Administration(BaseHTTPRequestHandler):
     def do_PUT(self):
         body = ElementTree.fromstring(self.rfile.read(int(self.headers["Content-Length"])))
         description = body.find("{*}content")[0]
+        for counts in description.findall("{*}CountDetails"):  # An update sends them back.
+            description.remove(counts)
         is_update = "If-Match" in self.headers
         with self.server.mutex:
             entity = self.server.entities.get(self._key)

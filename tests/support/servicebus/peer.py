@@ -12,6 +12,7 @@ from proton import (
     Delivery,
     Handler,
     Message,
+    Terminus,
     int32,
     symbol,
     timestamp,
@@ -69,16 +70,20 @@ class Peer(Handler):
     def _on_link_remote_open(self, event):
         link = event.link
         path = path_of(link.remote_source if link.is_sender else link.remote_target)
+        if not is_control(path) and path not in self._namespace.entities:
+            # AMQP refuses a link by attaching it to nothing, and then detaching it.
+            link.source.type = link.target.type = Terminus.UNSPECIFIED
+            link.open()
+            link.condition = not_found(path)
+            link.close()
+            return
         link.source.copy(link.remote_source)
         link.target.copy(link.remote_target)
         link.snd_settle_mode = link.remote_snd_settle_mode
         link.rcv_settle_mode = link.remote_rcv_settle_mode
         link.max_message_size = SIZE_LIMIT
         link.open()
-        if not is_control(path) and path not in self._namespace.entities:
-            link.condition = not_found(path)
-            link.close()
-        elif link.is_sender:
+        if link.is_sender:
             self._outgoing.append(link)
         else:
             link.flow(1000)
@@ -179,7 +184,7 @@ def is_control(path):
 
 
 def error(name, description):
-    """The SDK cannot read a refusal that has no details."""
+    """The SDK waits for ever on a refusal that has no details."""
     return Condition(name, description, {symbol("com.microsoft:tracking-id"): "test"})
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from azure.servicebus import (
     ServiceBusClient,
@@ -51,7 +51,7 @@ class Sender:
         with self._turn() as link:
             link.create_message_batch()  # connects, so that failing to is not an unknown outcome
             try:
-                with translated(self._entity):
+                with translated(self._entity), _closed_if_stuck(link):
                     link.send_messages(batch, timeout=SEND_SECONDS)
             except Unavailable as error:
                 if isinstance(error.__context__, _REFUSALS):
@@ -74,9 +74,33 @@ class Sender:
                     # The SDK's queue and topic senders are the same thing.
                     self._link = self._link or self._client.get_queue_sender(self._entity)
                     yield self._link
-            except StorageError:
-                self.close()
+            except StorageError as error:
+                # Reconnecting would only add to the load on a namespace that is throttling.
+                if not isinstance(error, Unavailable):
+                    self.close()
                 raise
+
+
+@contextmanager
+def _closed_if_stuck(link: ServiceBusSender) -> Iterator[None]:
+    """After a refusal that comes without details, the SDK waits on past its own timeout."""
+    stuck = threading.Event()
+
+    def interrupt() -> None:
+        stuck.set()
+        with suppress(AttributeError):  # The interrupted thread closes it too.
+            link.close()
+
+    timer = threading.Timer(SEND_SECONDS + 1, interrupt)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if stuck.is_set():
+            timer.join()
+            raise Unavailable(f"Service Bus gave no answer in {SEND_SECONDS} s: try again")
 
 
 def _fits(batch: ServiceBusMessageBatch, message: ServiceBusMessage) -> bool:
