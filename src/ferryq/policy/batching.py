@@ -1,0 +1,171 @@
+"""The batching rules, as one state machine for each queue in a worker process.
+
+A batch is an optimisation: it must leave the database as its messages would one by one. So it
+commits whole or not at all, and after a rollback only a message known to be at fault pays. The
+numbers are those of the rules in docs/batching.md.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from typing import Generic, Literal, TypeVar
+
+from ferryq.policy.sizing import AutoSize
+
+T = TypeVar("T")
+
+CLOSING_TIME = 0.8
+SLOW_BATCH = 0.05
+CONTENTION_LASTS = 5.0
+
+
+class Closed(StrEnum):
+    """Why a batch committed."""
+
+    FULL = auto()
+    TIME = auto()
+    PLAIN_NEXT = auto()
+    NOTHING_READY = auto()
+    URGENT = auto()
+    WRITER = auto()
+    STOPPING = auto()
+
+
+class Abort(Enum):
+    """Why a batch rolled back."""
+
+    ERROR = auto()
+    DECLINED = auto()  # Retry or Reject
+    TIMEOUT = auto()
+    CONFLICT = auto()  # a deadlock or a serialization failure
+
+
+@dataclass(frozen=True)
+class Rules:
+    batch: int | Literal["auto"] = 100
+    timeout: float = 60.0
+    concurrent: bool = False
+    isolation: str | None = None
+    on_abort: str = "singles"
+
+    @classmethod
+    def strictest(cls, handlers: Iterable["Rules"]) -> "Rules":
+        """Rule 5: handlers that share a transaction keep the terms of every one of them."""
+        each = list(handlers) or [cls()]
+        sizes = [rules.batch for rules in each if rules.batch != "auto"]
+        isolations = [rules.isolation for rules in each if rules.isolation]
+        return cls(
+            batch=min(sizes) if sizes else "auto",
+            timeout=min(rules.timeout for rules in each),
+            concurrent=all(rules.concurrent for rules in each),
+            isolation=max(isolations, key=ISOLATIONS.index, default=None),
+            on_abort="isolate" if all(r.on_abort == "isolate" for r in each) else "singles",
+        )
+
+
+ISOLATIONS = ("read committed", "repeatable read", "serializable")
+
+
+@dataclass
+class Recovery(Generic[T]):
+    """What to do with the messages of a batch that rolled back."""
+
+    at_fault: T | None = None
+    replays: list[Sequence[T]] = field(default_factory=list)
+    """Batches to run next, in this order."""
+    returned: Sequence[T] = ()
+    """Messages that go back to the head of the line."""
+
+
+class Batching:
+    def __init__(self, rules: Rules, tightest_target: float | None = None) -> None:
+        self.rules = rules
+        self.singles_left = 0
+        self._auto = AutoSize(min(rules.timeout, tightest_target or rules.timeout))
+        self._cap: int | None = None
+        self._contended_until = 0.0
+
+    @property
+    def size(self) -> int:
+        return self._auto.size if self.rules.batch == "auto" else self.rules.batch
+
+    @property
+    def limit(self) -> int:
+        """How many messages the next batch may hold."""
+        return 1 if self.singles_left else min(self.size, self._cap or self.size)
+
+    def contended(self, now: float) -> bool:
+        """Rule 4: after a conflict, this queue's batches take turns for a while."""
+        return now < self._contended_until
+
+    def may_open(self, open_batches: int, now: float) -> bool:
+        """Rule 4: whether one more batch is allowed."""
+        return not open_batches or (self.rules.concurrent and not self.contended(now))
+
+    def worth_opening(self, waiting: int, oldest_open_for: float | None) -> bool:
+        """Rule 4: whether one more batch would help."""
+        return oldest_open_for is None or waiting >= self.limit or oldest_open_for > SLOW_BATCH
+
+    def closes_early(
+        self, elapsed: float, *, stopping: bool, overtaken: bool, writer_waiting: bool
+    ) -> Closed | None:
+        """Rules 2 and 6, asked between messages."""
+        if stopping:
+            return Closed.STOPPING
+        if overtaken:
+            return Closed.URGENT
+        if elapsed >= CLOSING_TIME * self.rules.timeout:
+            return Closed.TIME
+        return Closed.WRITER if writer_waiting else None
+
+    @staticmethod
+    def closes_at_end(held: int, limit: int, *, plain_next: bool) -> Closed:
+        """Rule 2, for a batch that ran all that it was given."""
+        if held >= limit:
+            return Closed.FULL
+        return Closed.PLAIN_NEXT if plain_next else Closed.NOTHING_READY
+
+    def committed(self, messages: int, handling: float, overhead: float) -> None:
+        self.singles_left = max(0, self.singles_left - messages)
+        if self.rules.batch == "auto":
+            self._auto.committed(messages, handling, overhead)
+        if self._cap is not None:
+            self._cap = self._cap + 1 + self._cap // 4 if self._cap < self.size else None
+
+    def aborted(
+        self, batch: Sequence[T], cause: Abort, running: int | None, now: float, *, replay: bool
+    ) -> Recovery[T]:
+        """Rules 2, 3, 4 and 7.
+
+        `running` is the place of the message whose handler was running, if one alone was.
+        `replay` tells that these messages have been rolled back before.
+        """
+        if cause is Abort.CONFLICT:
+            self._cap = max(1, len(batch) // 2)
+            self._contended_until = now + CONTENTION_LASTS
+            return Recovery(returned=batch)
+        self._auto.aborted()
+        if len(batch) == 1:
+            running = 0
+        recovery: Recovery[T] = Recovery()
+        if running is None:
+            before, after = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+        elif cause is Abort.TIMEOUT and running > 0:
+            before, after = batch[:running], batch[running:]
+        else:
+            recovery.at_fault = batch[running]
+            before, after = batch[:running], batch[running + 1 :]
+
+        if cause is not Abort.DECLINED and self.rules.on_abort == "singles":
+            if self.singles_left:
+                self.singles_left -= 1
+            elif self.size > 1:
+                self.singles_left = 2 * self.size + 1
+            recovery.returned = [*before, *after]
+        elif recovery.at_fault is not None and not replay:
+            recovery.replays = [[*before, *after]]
+        else:
+            # Keeping the halves apart means that no message runs again and again.
+            recovery.replays = [before, after]
+        recovery.replays = [group for group in recovery.replays if group]
+        return recovery

@@ -1,0 +1,195 @@
+"""Which of one queue's ready messages to claim next.
+
+Ready messages lie in lanes, one for each priority and tenant, in send order. A survey tells which
+priorities have any. From that a plan says how many to take from which lane: by strict priority,
+by weights or by age, and within a priority tenant by tenant.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, count, islice
+from operator import attrgetter
+from typing import NamedTuple, Protocol, TypeVar
+
+from ferryq.policy.priority import band
+from ferryq.policy.shares import Shares
+
+FindTenants = Callable[[int, str, int], list[str]]
+"""Given a priority, the first name to consider and a limit: the tenants with ready messages."""
+
+
+class Head(NamedTuple):
+    """One of the first ready messages of a priority."""
+
+    priority: int
+    seq: int
+    ready_at: float
+    tenanted: bool
+
+
+class Take(NamedTuple):
+    priority: int
+    tenant: str
+    after: int
+    limit: int
+
+
+class Claimed(Protocol):
+    seq: int
+    priority: int
+    tenant: str
+    ready_at: float
+
+
+C = TypeVar("C", bound=Claimed)
+
+
+@dataclass
+class Level:
+    tenanted: bool = False
+    ready_at: list[float] = field(default_factory=list)
+
+
+class Lanes:
+    def __init__(self, aging: float | None, weights: Mapping[str, float] | None) -> None:
+        self.levels: dict[int, Level] = {}
+        self._aging = aging
+        self._shares = Shares(weights) if weights else None
+        # Claims resume where the last one ended, past rows that are deleted but not yet vacuumed.
+        # Each survey starts from the beginning, so that this hides nothing for long.
+        self._positions: dict[int, int] = {}
+        self._next_tenant: dict[int, str] = {}
+        self._depth = 1
+
+    def survey_depth(self, wanted: int) -> int:
+        """How many messages of each priority the next survey should look at."""
+        if self._aging:
+            self._depth = min(wanted, max(8, 600 // max(1, len(self.levels))))
+        return self._depth
+
+    def surveyed(self, heads: Iterable[Head]) -> None:
+        levels: dict[int, Level] = {}
+        for head in heads:
+            if head.priority not in levels:
+                levels[head.priority] = Level(head.tenanted)
+                self._positions[head.priority] = head.seq - 1
+            levels[head.priority].ready_at.append(head.ready_at)
+        self.levels = levels
+
+    def arrived(self, priority: int) -> None:
+        self.levels.setdefault(priority, Level())
+
+    def may_overtake(self, priority: int) -> bool:
+        """Under weights, work that already has a backlog waits for its share."""
+        return not self._shares or priority not in self.levels
+
+    def returned(self, rows: Sequence[Claimed]) -> None:
+        for row in rows:
+            self.arrived(row.priority)
+            if row.seq <= self._positions.get(row.priority, 0):
+                self._positions[row.priority] = row.seq - 1
+            if self._shares:
+                self._shares.spend(band(row.priority), -1)
+
+    def effective(self, priority: int, ready_at: float, now: float) -> int:
+        """A priority, with the points gained by waiting."""
+        return priority + int(max(0.0, now - ready_at) // self._aging) if self._aging else priority
+
+    def urgency(self, priority: int, now: float) -> int:
+        return self.effective(priority, min(self.levels[priority].ready_at, default=now), now)
+
+    def top(self, now: float) -> int:
+        """The urgency of the most urgent ready message."""
+        if not self._aging:
+            return max(self.levels)
+        return max(self.urgency(priority, now) for priority in self.levels)
+
+    def plan(self, wanted: int, above: float, now: float, tenants: FindTenants) -> list[Take]:
+        """Takes to try in order, until `wanted` messages more urgent than `above` are claimed."""
+        urgency = {priority: self.urgency(priority, now) for priority in self.levels}
+        order = sorted((p for p in urgency if urgency[p] > above), key=lambda p: (-urgency[p], p))
+        portions: Mapping[int, int]
+        if self._shares and order:
+            portions = self._by_weight(self._shares, order, wanted)
+        elif self._aging and len(order) > 1:
+            portions = self._by_age(order, wanted, now)
+        else:
+            portions = dict.fromkeys(order, wanted)
+        takes: list[Take] = []
+        for priority, limit in portions.items():
+            if not self.levels[priority].tenanted:
+                takes.append(Take(priority, "", self._positions.get(priority, 0), limit))
+            elif turns := self._by_tenant(priority, limit, tenants):
+                # The turns may not empty this priority, so no lower one can follow in this plan.
+                return takes + turns
+            else:
+                del self.levels[priority]
+        return takes
+
+    def claimed(self, takes: list[Take], rows: list[C], wanted: int, now: float) -> list[C]:
+        """Learn from what a plan brought, and put it in the order in which it should run."""
+        rows.sort(key=attrgetter("seq"))
+        rows.sort(key=attrgetter("priority"), reverse=True)
+        counts = Counter(map(attrgetter("priority"), rows))
+        for priority, end in zip(counts, accumulate(counts.values()), strict=True):
+            self._positions[priority] = rows[end - 1].seq
+            del self.levels[priority].ready_at[: counts[priority]]
+            if self._shares:
+                self._shares.spend(band(priority), counts[priority])
+        if takes and self.levels[takes[-1].priority].tenanted:
+            rows = self._interleaved(rows)
+        for priority, limit in {take.priority: take.limit for take in takes}.items():
+            level = self.levels[priority]
+            if counts[priority] < min(wanted, 1 if level.tenanted else limit):
+                del self.levels[priority]
+            wanted -= counts[priority]
+        if self._aging:
+            rows.sort(key=lambda row: (-self.effective(row.priority, row.ready_at, now), row.seq))
+        return rows
+
+    @staticmethod
+    def _by_weight(shares: Shares[str], order: list[int], wanted: int) -> dict[int, int]:
+        leaders: dict[str, int] = {}
+        for priority in order:
+            leaders.setdefault(band(priority), priority)
+        parts = shares.divide(wanted, list(leaders))
+        return {leaders[name]: part for name, part in parts.items() if part}
+
+    def _by_age(self, order: list[int], wanted: int, now: float) -> Counter[int]:
+        """Merge the surveyed heads, as far as it is certain what comes next."""
+
+        def line(priority: int) -> list[tuple[int, float, int]]:
+            # An old message pulls along a younger one, such as a retry, that stands before it.
+            times = list(accumulate(reversed(self.levels[priority].ready_at or [now]), min))
+            return [(-self.effective(priority, at, now), at, priority) for at in reversed(times)]
+
+        portions: Counter[int] = Counter()
+        for _, _, priority in islice(heapq.merge(*map(line, order)), wanted):
+            portions[priority] += 1
+            if portions[priority] == self._depth:
+                break
+        return portions
+
+    def _by_tenant(self, priority: int, limit: int, find: FindTenants) -> list[Take]:
+        start = self._next_tenant.get(priority, "")
+        tenants = find(priority, start, limit)
+        if start and len(tenants) < limit:
+            tenants = list(dict.fromkeys(tenants + find(priority, "", limit - len(tenants))))
+        if not tenants:
+            return []
+        each, spare = divmod(limit, len(tenants))
+        # The least name that sorts after the last tenant to get a message.
+        self._next_tenant[priority] = tenants[spare - 1] + "\x01"
+        return [Take(priority, name, 0, each + (n < spare)) for n, name in enumerate(tenants)]
+
+    @staticmethod
+    def _interleaved(rows: list[C]) -> list[C]:
+        turns = {(row.priority, row.tenant): count() for row in rows}
+        return sorted(rows, key=lambda row: (-row.priority, next(turns[row.priority, row.tenant])))
+
+    @property
+    def needs_fresh_survey(self) -> bool:
+        """Ages can only be compared between the messages that are now at the heads."""
+        return bool(self._aging) and len(self.levels) > 1

@@ -1,0 +1,69 @@
+"""How many messages to take at once, from what handling and committing have cost so far."""
+
+from math import sqrt
+
+from ferryq import limits
+
+OVERHEAD_SHARE = 0.02
+DEADLINE_SHARE = 0.1
+LOOKAHEAD = 0.01
+MOST_AHEAD = 1000
+
+
+class Average:
+    """A mean that favours recent values."""
+
+    def __init__(self) -> None:
+        self.value: float | None = None
+
+    def add(self, value: float) -> float:
+        self.value = value if self.value is None else 0.75 * self.value + 0.25 * value
+        return self.value
+
+
+class AutoSize:
+    """The size for `batch="auto"`: as small as it can be while commits cost next to nothing."""
+
+    def __init__(self, deadline: float) -> None:
+        self.size = 16
+        self._longest = deadline * DEADLINE_SHARE
+        self._handling, self._overhead = Average(), Average()
+        self._messages = self._aborts = 0.0
+
+    def aborted(self) -> None:
+        self._aborts += 1
+
+    def committed(self, messages: int, handling: float, overhead: float) -> None:
+        each = max(self._handling.add(handling / messages), 1e-7)
+        fixed = self._overhead.add(overhead)
+        fading = 0.9995**messages
+        self._messages = self._messages * fading + messages
+        self._aborts *= fading
+        best = min(fixed / each / OVERHEAD_SHARE, self._longest / each, limits.BATCH)
+        if self._aborts > 0.01:
+            # A message costs fixed/n in commits and about n·each·failures/2 in work redone.
+            best = min(best, sqrt(2 * fixed * self._messages / (each * self._aborts)))
+        self.size = max(1, min(round(best), 2 * self.size))
+
+
+class Pace:
+    """How far to claim ahead: only what would start within moments anyway."""
+
+    def __init__(self) -> None:
+        self._each = Average()
+        self._seen = 0
+
+    def observe(self, messages: int, seconds: float) -> None:
+        self._each.add(seconds / messages)
+        self._seen += messages
+
+    def stalled(self) -> None:
+        self._each, self._seen = Average(), 0
+
+    def ahead(self, slots: int) -> int:
+        if not self._each.value:
+            return 0
+        return min(int(LOOKAHEAD / self._each.value) * slots, 4 * self._seen, MOST_AHEAD)
+
+    def quick(self, messages: int, within: float) -> bool:
+        return self._each.value is not None and self._each.value * messages < within

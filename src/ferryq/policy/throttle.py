@@ -1,0 +1,19 @@
+"""A rate limit whose whole state is one moment: how far ahead its permits are spent."""
+
+from dataclasses import dataclass
+
+BURST = 0.05
+
+
+@dataclass(frozen=True)
+class Rate:
+    interval: float
+    """Seconds for each permit."""
+
+    def grant(self, spent_until: float, now: float, wanted: int) -> tuple[int, float]:
+        """How many permits there are now, and the state once they are spent."""
+        spent_until = max(spent_until, now - BURST)
+        if spent_until > now:
+            return 0, spent_until
+        permits = min(wanted, 1 + int((now - spent_until) / self.interval))
+        return permits, spent_until + permits * self.interval

@@ -1,0 +1,117 @@
+"""A worker, run in the foreground until a signal, or in the background for a block."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Self
+
+from ferryq.errors import ConfigError, TransactionError
+from ferryq.storage.store import Store
+from ferryq.worker.dispatcher import Dispatcher
+from ferryq.worker.handlers import WorkerPlan
+from ferryq.worker.meter import Report
+from ferryq.worker.slots import Slots
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+class Worker:
+    def __init__(self, plan: WorkerPlan, store: Store) -> None:
+        self.plan, self._store = plan, store
+        self._dispatcher: Dispatcher | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._stopped = self._running = False
+        self.signalled: int | None = None
+        """The signal that stopped `run`, if one did."""
+
+    @property
+    def report(self) -> Report:
+        """What it has done so far."""
+        return self._dispatcher.report if self._dispatcher else Report()
+
+    def run(self) -> Report:
+        """Work until SIGTERM, Ctrl-C or `stop`. A second signal ends the grace period."""
+        with self._stopped_by_signals():
+            self._run(self._open(None))
+        return self.report
+
+    def stop(self) -> None:
+        """Stop claiming, commit what is done, and release the rest within the grace period."""
+        self._stopped = True
+        if self._dispatcher:
+            self._dispatcher.stop(self.plan.grace)
+
+    def __enter__(self) -> Self:
+        self._start(None)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        if self._thread:
+            self._thread.join()
+        failure, self._failure, self._stopped = self._failure, None, False
+        if failure:
+            raise failure
+
+    async def __aenter__(self) -> Self:
+        """Async handlers then run on the caller's loop, and can share its clients."""
+        import asyncio
+
+        await asyncio.to_thread(self._start, asyncio.get_running_loop())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.__exit__)
+
+    def _start(self, loop: "AbstractEventLoop | None") -> None:
+        dispatcher = self._open(loop)
+
+        def run() -> None:
+            try:
+                self._run(dispatcher)
+            except BaseException as failure:
+                self._failure = failure
+                raise
+
+        self._thread = threading.Thread(target=run, name="ferryq dispatcher", daemon=True)
+        self._thread.start()
+
+    def _open(self, loop: "AbstractEventLoop | None") -> Dispatcher:
+        if self._running:
+            raise ConfigError("this worker is already running; call app.worker() for another")
+        if self._store.database.current():
+            raise TransactionError("a worker cannot run inside a transaction; start it outside")
+        self._dispatcher = Dispatcher(self.plan, self._store, Slots(loop))
+        self._dispatcher.open()
+        self._running = True
+        if self._stopped:
+            self.stop()
+        return self._dispatcher
+
+    def _run(self, dispatcher: Dispatcher) -> None:
+        try:
+            dispatcher.run()
+        finally:
+            self._running = False
+
+    @contextmanager
+    def _stopped_by_signals(self) -> Iterator[None]:
+        def on_signal(number: int, _: object) -> None:
+            if self.signalled and self._dispatcher:
+                self._dispatcher.stop(0)
+            self.signalled = number
+            self.stop()
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        previous = {number: signal.signal(number, on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,38 @@
+"""Where messages are kept. `link` and `database` are the interface that each back end fills in."""
+
+import os
+from pathlib import Path
+
+from ferryq.errors import ConfigError
+from ferryq.storage.database import Database
+
+
+def open_database(
+    location: str | os.PathLike[str], listen_url: str | None = None, directory: Path | None = None
+) -> Database:
+    """The database at a path or URL. Nothing connects until it is used."""
+    location = os.fspath(location)
+    scheme, is_url, rest = location.partition("://")
+    dialect = scheme.strip().lower().partition("+")[0]
+    if is_url and dialect in ("postgres", "postgresql"):
+        return _postgres(f"postgresql://{rest}", listen_url)
+    if is_url and dialect == "sqlite":
+        location = rest.removeprefix("/")
+    elif is_url or location.startswith(("host=", "dbname=", "postgres:", "postgresql:", "user=")):
+        raise ConfigError(
+            "the database must be a SQLite file's path or a postgresql:// URL"
+            + (f", not a {scheme!r:.30} URL" if scheme.isalnum() and is_url else "")
+        )
+    if location in ("", ":memory:") or location.startswith("file:") or "\0" in location:
+        raise ConfigError(f"a durable queue needs a file: give a path, not {location!r:.60}")
+    from ferryq.storage.sqlite.database import SqliteDatabase
+
+    return SqliteDatabase((directory or Path()) / Path(location).expanduser())
+
+
+def _postgres(url: str, listen_url: str | None) -> Database:
+    try:
+        from ferryq.storage.postgres.database import PostgresDatabase
+    except ImportError:
+        raise ConfigError('PostgreSQL needs its driver: pip install "ferryq[postgres]"') from None
+    return PostgresDatabase(url, listen_url)

@@ -1,0 +1,194 @@
+"""A database: its connections, its transactions and its clock."""
+
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ferryq.errors import StorageError
+from ferryq.storage.link import OWN, Link, Terms
+from ferryq.storage.rings import Bell
+
+SCHEMA_VERSION = 1
+MOST_IDLE = 16
+
+
+@dataclass
+class Loan:
+    """A transaction in which user code is running, and which that code's sends join."""
+
+    link: Link
+    open: bool = True
+
+
+@dataclass
+class Skew:
+    """By how much a test has advanced the clock."""
+
+    seconds: float = 0.0
+
+
+_loans: ContextVar[tuple[Loan, ...]] = ContextVar("ferryq_loans", default=())
+opened: "weakref.WeakSet[Database]" = weakref.WeakSet()
+
+
+class Database(ABC):
+    single_writer: ClassVar[bool]
+
+    def __init__(self, location: str, label: str) -> None:
+        self.location = location
+        self.label = label
+        """The location, fit to be shown: it holds no password."""
+        self.skew = Skew()
+        self.worker: int | None = None
+        self._idle: list[Link] = []
+        self._setup = threading.RLock()
+        opened.add(self)
+
+    @abstractmethod
+    def now(self) -> float:
+        """The time on the database's host, which every process therefore agrees on."""
+
+    @abstractmethod
+    def connect(self) -> Link:
+        """A new link, with the schema in place."""
+
+    @abstractmethod
+    def borrow(self, connection: Any) -> AbstractContextManager[Link]:
+        """A link over the caller's own connection, in the caller's transaction."""
+
+    @abstractmethod
+    def beside(self, link: Link) -> AbstractContextManager[Link]:
+        """A link for Ferryq's own bookkeeping that cannot end up waiting for `link`."""
+
+    @abstractmethod
+    def listen(self) -> Bell: ...
+
+    @abstractmethod
+    def twin(self) -> "Database":
+        """The same database, with connections of its own."""
+
+    def lease_end(self, worker: int, recorded: float) -> float:
+        return recorded
+
+    def evict(self, link: Link, worker: int) -> None:  # noqa: B027
+        """End whatever a departed worker still has open."""
+
+    def rest(self) -> float:
+        """For how long workers should now leave the database to the application."""
+        return 0.0
+
+    def acquire(self) -> Link:
+        while self._idle:
+            try:
+                link = self._idle.pop()
+            except IndexError:
+                break
+            if link.reusable():
+                return link
+            link.close()
+        return self.connect()
+
+    def release(self, link: Link) -> None:
+        if link.in_transaction:
+            link.rollback()
+        if len(self._idle) < MOST_IDLE and not link.in_transaction:
+            self._idle.append(link)
+        else:
+            self.discard(link)
+
+    def discard(self, link: Link) -> None:
+        link.close()
+
+    @contextmanager
+    def link(self) -> Iterator[Link]:
+        """For reading: the transaction that the caller is in, or else a link of its own."""
+        if current := self.current():
+            yield current
+            return
+        link = self.acquire()
+        try:
+            yield link
+        finally:
+            self.release(link)
+
+    @contextmanager
+    def transaction(self, terms: Terms = OWN) -> Iterator[Link]:
+        """For writing: the transaction that the caller is in, or else a new one."""
+        with self.link() as link, atomically(link, terms):
+            yield link
+
+    def loan(self) -> Loan | None:
+        for loan in _loans.get():
+            if loan.open and loan.link.database.location == self.location:
+                return loan
+        return None
+
+    def current(self) -> Link | None:
+        """The transaction on this database that the calling code is running in."""
+        loan = self.loan()
+        return loan.link if loan else None
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for link in idle:
+            link.close()
+
+    def forked(self) -> None:
+        """In a new child process: forget the parent's connections, without touching them."""
+        self._idle, self._setup = [], threading.RLock()
+
+    def check_version(self, found: int) -> None:
+        if found != SCHEMA_VERSION:
+            raise StorageError(
+                f"{self.label} has Ferryq's schema version {found}, from a newer release than "
+                f"this one (version {SCHEMA_VERSION}); upgrade Ferryq"
+            )
+
+
+@contextmanager
+def atomically(link: Link, terms: Terms = OWN) -> Iterator[None]:
+    """All or nothing: a transaction, or a savepoint within the one that is open."""
+    if link.in_transaction:
+        with link.savepoint():
+            yield
+        return
+    try:
+        link.begin(terms)
+        yield
+        link.commit()
+    except BaseException:
+        link.rollback()
+        raise
+
+
+@contextmanager
+def lending(link: Link) -> Iterator[None]:
+    """Make `link` the transaction that this thread's or task's sends join."""
+    loan = Loan(link)
+    token = _loans.set((loan, *_loans.get()))
+    try:
+        yield
+    finally:
+        # A task that was started inside keeps a copy of the context, and may outlive the loan.
+        loan.open = False
+        _loans.reset(token)
+
+
+def schema() -> str:
+    return Path(__file__).with_name("schema.sql").read_text("utf-8")
+
+
+def _after_fork() -> None:
+    _loans.set(())
+    for database in opened:
+        database.forked()
+
+
+os.register_at_fork(after_in_child=_after_fork)

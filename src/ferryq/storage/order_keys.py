@@ -1,0 +1,106 @@
+"""Order keys: at most one message of a key is ever out of the blocked state.
+
+Senders and settlements take no locks. A keyed message is stored blocked, returns to blocked when
+it fails, and each such change leaves a turn in the same transaction. Workers work through the
+turns one worker at a time, and free a key's oldest message if no other is out. Whatever races with
+that leaves a turn of its own, so nothing is stranded.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import starmap, takewhile
+from typing import NamedTuple
+
+from ferryq.storage.link import Link
+from ferryq.storage.rings import Ring
+from ferryq.storage.rows import COLUMNS, Row
+
+STEP = 2000
+
+TAKE_TURNS = """
+    delete from ferryq_turns where queue = :queue and seq in :seqs returning order_key
+"""
+# A message that is out sorts before the blocked ones, and so stands in their way.
+FIRST_OF_EACH = """
+    select (
+        select seq from ferryq_messages where queue = :queue and order_key = touched.value
+        order by state, seq limit 1
+    ) from each(:keys) touched
+"""
+FREE = """
+    update ferryq_messages set state = case when ready_at > :now then 2 else 0 end
+    where seq in :seqs and state + 0 = 3 returning state, priority
+"""
+NEXT_OF_EACH = """
+    select (
+        select string_agg(cast(seq as text), ',') from (
+            select seq from ferryq_messages
+            where queue = :queue and order_key = held.value and state between 3 and 3
+            order by state, seq limit :each
+        ) successors
+    ) from each(:keys) held
+"""
+
+
+class Successor(NamedTuple):
+    seq: int
+    order_key: str
+    kind: str | None
+    priority: int
+    ready_at: float
+    suspicion: int
+    size: int
+
+
+def touch(link: Link, keys: Iterable[tuple[str, str | None]]) -> None:
+    """Leave a turn for each queue and key."""
+    by_queue = defaultdict(list)
+    for queue, key in dict.fromkeys(keys):
+        if key is not None:
+            by_queue[queue].append(key)
+    for queue, touched in by_queue.items():
+        sql = "insert into ferryq_turns (queue, order_key) select :queue, value from each(:keys) k"
+        link.run(sql, queue=queue, keys=touched)
+        link.rings.add(Ring("waiting", queue))
+
+
+def admit(link: Link, queue: str) -> bool:
+    """Free the next message of some touched keys. Tells whether more turns remain."""
+    link.lock(f"turns of {queue}")
+    oldest = "select seq from ferryq_turns where queue = :queue order by seq limit :step"
+    turns = [seq for (seq,) in link.rows(oldest, queue=queue, step=STEP)]
+    if turns:
+        keys = {key for (key,) in link.rows(TAKE_TURNS, queue=queue, seqs=turns)}
+        seqs = [seq for (seq,) in link.rows(FIRST_OF_EACH, queue=queue, keys=list(keys)) if seq]
+        for state, priority in set(link.rows(FREE, seqs=seqs, now=link.database.now())):
+            link.rings.add(Ring("waiting", queue) if state else Ring("ready", queue, priority))
+    return len(turns) == STEP
+
+
+def claim_successors(
+    link: Link, queue: str, heads: list[Row], each: int, may_follow: Callable[[Successor], bool]
+) -> list[Row]:
+    """Add the next messages of these heads' keys to their claim, to share a batch with them."""
+    keys = [row.order_key for row in heads]
+    listed = [text for (text,) in link.rows(NEXT_OF_EACH, queue=queue, keys=keys, each=each)]
+    if not any(listed):
+        return []
+    lines = defaultdict(list)
+    for successor in starmap(
+        Successor,
+        link.rows(
+            "select seq, order_key, kind, priority, ready_at, suspicion, length(body) "
+            "from ferryq_messages where seq in :seqs order by seq",
+            seqs=[int(seq) for text in listed if text for seq in text.split(",")],
+        ),
+    ):
+        lines[successor.order_key].append(successor)
+    rows = link.rows(
+        "update ferryq_messages set state = 1, claim = :claim where seq in :seqs and state + 0 = 3 "
+        f"and exists (select 1 from ferryq_messages where seq = :head and claim + 0 = :claim) "
+        f"returning {COLUMNS}",
+        seqs=[one.seq for line in lines.values() for one in takewhile(may_follow, line)],
+        claim=heads[0].claim,
+        head=heads[0].seq,
+    )
+    return list(starmap(Row, sorted(rows)))

@@ -1,0 +1,45 @@
+"""Replies: written with the request's settlement, and kept for an hour."""
+
+from ferryq.storage.link import Link
+from ferryq.storage.rings import Ring
+from ferryq.storage.rows import FAILED_REPLY, Reply
+
+KEPT_FOR = 3600.0
+# Past this many in one commit, a single ring sends every waiter to look.
+MOST_RINGS = 4
+
+STORE = """
+    insert into ferryq_replies (token, expires_at, outcome, value)
+    values (:token, :until, :outcome, :value)
+    on conflict (token) do update set outcome = excluded.outcome, value = excluded.value
+"""
+
+
+def failure(token: str, reason: str) -> Reply:
+    return Reply(token, FAILED_REPLY, reason.encode())
+
+
+def store(link: Link, replies: list[Reply]) -> None:
+    if not replies:
+        return
+    until = link.database.now() + KEPT_FOR
+    link.run_many(
+        STORE,
+        [
+            {"token": r.token, "until": until, "outcome": r.outcome, "value": r.value}
+            for r in replies
+        ],
+    )
+    tokens = [reply.token for reply in replies] if len(replies) <= MOST_RINGS else [""]
+    link.rings.update(Ring("reply", token) for token in tokens)
+
+
+def forget(link: Link, token: str | None) -> None:
+    """A request that reuses an id after its window must not find the earlier reply."""
+    if token:
+        link.run("delete from ferryq_replies where token = :token", token=token)
+
+
+def read(link: Link, tokens: list[str]) -> list[Reply]:
+    sql = "select token, outcome, value from ferryq_replies where token in :tokens"
+    return [Reply(*row) for row in link.rows(sql, tokens=tokens)]

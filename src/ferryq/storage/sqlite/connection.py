@@ -1,0 +1,92 @@
+"""The connection that handlers get: an ordinary one that cannot leave its transaction.
+
+An authorizer refuses BEGIN, COMMIT and ROLLBACK however they are issued. SQLite can still roll back
+by itself (`INSERT OR ROLLBACK`), so each statement also checks that the transaction is open.
+"""
+
+import sqlite3
+import weakref
+from typing import Any, NoReturn, Self
+
+from ferryq.storage.link import ended_by_user
+
+_execute = sqlite3.Cursor.execute
+_executemany = sqlite3.Cursor.executemany
+_cursor = sqlite3.Connection.cursor
+
+
+class Guard:
+    """Kept apart from the connection, which would otherwise be in a cycle with its callbacks."""
+
+    def __init__(self) -> None:
+        self.lent = self.tampered = self.abandoned = False
+
+    def authorize(self, action: int, *_: str | None) -> int:
+        if action == sqlite3.SQLITE_TRANSACTION and self.lent:
+            self.tampered = True
+            return sqlite3.SQLITE_DENY
+        return sqlite3.SQLITE_OK
+
+    def should_interrupt(self) -> bool:
+        return self.abandoned and self.lent
+
+
+class Cursor(sqlite3.Cursor):
+    connection: "Connection"
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Self:
+        connection = self.connection
+        if not connection.in_transaction:
+            connection.refuse("the transaction has ended")
+        _execute(self, sql, parameters)
+        if self.description:
+            connection.readers.add(self)
+        return self
+
+    def executemany(self, sql: str, parameters: Any, /) -> Self:
+        if not self.connection.in_transaction:
+            self.connection.refuse("the transaction has ended")
+        _executemany(self, sql, parameters)
+        return self
+
+    def executescript(self, script: str, /) -> NoReturn:
+        self.connection.executescript(script)
+
+
+class Connection(sqlite3.Connection):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.guard = Guard()
+        self.readers: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        """Cursors that may still hold a snapshot open."""
+        self.set_authorizer(self.guard.authorize)
+        # Unlike interrupt(), this leaves the connection able to roll back.
+        self.set_progress_handler(self.guard.should_interrupt, 200_000)
+
+    def refuse(self, what: str) -> NoReturn:
+        self.guard.tampered = True
+        raise ended_by_user(what)
+
+    def cursor(self, factory: Any = Cursor) -> Any:
+        return _cursor(self, factory)
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Cursor:
+        return _cursor(self, Cursor).execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Any, /) -> Cursor:
+        return _cursor(self, Cursor).executemany(sql, parameters)
+
+    def executescript(self, script: str, /) -> NoReturn:
+        self.refuse("executescript() would commit, so call execute() for each statement")
+
+    def commit(self) -> NoReturn:
+        self.refuse("commit() is not allowed")
+
+    def rollback(self) -> NoReturn:
+        self.refuse("rollback() is not allowed")
+
+    def close(self) -> NoReturn:
+        self.refuse("close() is not allowed")
+
+    def __enter__(self) -> NoReturn:
+        self.refuse("`with tx:` would commit")

@@ -1,0 +1,254 @@
+"""A SQLite file, and the directory beside it through which its processes cooperate."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from threading import get_ident
+from time import monotonic, time
+from typing import Any
+
+from ferryq.errors import ConfigError, StorageError, Unavailable
+from ferryq.limits import MIB
+from ferryq.storage.database import Database, atomically, schema
+from ferryq.storage.link import Link
+from ferryq.storage.rings import Bell, Ring
+from ferryq.storage.sqlite import forking
+from ferryq.storage.sqlite.bell import PipeBell, Ringer
+from ferryq.storage.sqlite.connection import Connection
+from ferryq.storage.sqlite.link import BEGIN, ROLLBACK, SqliteLink, error_code
+from ferryq.storage.sqlite.turnstile import Turnstile
+
+WAL_BYTES = 4 * MIB
+SETTINGS = (
+    "synchronous = full",
+    "fullfsync = on",
+    "foreign_keys = on",
+    "wal_autocheckpoint = 0",
+    f"journal_size_limit = {WAL_BYTES}",
+)
+ADVICE: dict[int, tuple[type[StorageError], str]] = {
+    sqlite3.SQLITE_BUSY: (Unavailable, "is locked; end the other connection's write transaction"),
+    sqlite3.SQLITE_FULL: (Unavailable, "cannot grow, as the disk is full; free some space"),
+    sqlite3.SQLITE_IOERR: (Unavailable, "met an I/O error; check that the disk is not full"),
+    sqlite3.SQLITE_READONLY: (StorageError, "is read-only; allow writing to it and its directory"),
+    sqlite3.SQLITE_CANTOPEN: (
+        StorageError,
+        "cannot be opened; check that it is a file in a directory that exists and is writable",
+    ),
+    sqlite3.SQLITE_NOTADB: (StorageError, "is not a SQLite database; check the path"),
+    sqlite3.SQLITE_CORRUPT: (StorageError, "is damaged; restore it from a backup"),
+}
+
+
+class SqliteDatabase(Database):
+    single_writer = True
+
+    def __init__(self, path: Path) -> None:
+        location = os.path.realpath(path)
+        super().__init__(location, label=location)
+        self.expecting_commit = False
+        self._wal = f"{location}-wal"
+        self._wal_checked_at = 0.0
+        self._wal_limit = WAL_BYTES
+        self._prepared = False
+
+    def twin(self) -> "SqliteDatabase":
+        return SqliteDatabase(Path(self.location))
+
+    def now(self) -> float:
+        return time() + self.skew.seconds
+
+    def explain(self, error: sqlite3.Error) -> StorageError:
+        kind, advice = ADVICE.get(error_code(error), (StorageError, f"refused: {error}"))
+        return kind(f"{self.label} {advice}")
+
+    def acquire(self) -> Link:
+        with forking.gate:
+            link = self._idle.pop() if self._idle else None
+            if link:
+                forking.in_use[link] = get_ident()
+        if link is None:
+            return self.connect()
+        if link.reusable():
+            return link
+        self.discard(link)
+        return self.acquire()
+
+    def release(self, link: Link) -> None:
+        super().release(link)
+        forking.in_use.pop(link, None)
+
+    def discard(self, link: Link) -> None:
+        link.close()
+        forking.in_use.pop(link, None)
+
+    def connect(self) -> Link:
+        if self.location in forking.inherited:
+            raise StorageError(
+                f"this process was forked while a transaction on {self.label} was open, so it "
+                'cannot use that file safely; start it with multiprocessing\'s "spawn" method'
+            )
+        with forking.gate:
+            try:
+                connection = sqlite3.connect(
+                    self.location, isolation_level=None, check_same_thread=False, factory=Connection
+                )
+            except sqlite3.Error as error:
+                raise self.explain(error) from error
+            link = SqliteLink(self, connection)
+            forking.in_use[link] = get_ident()
+        try:
+            self._prepare(link)
+        except BaseException:
+            self.discard(link)
+            raise
+        return link
+
+    def _prepare(self, link: SqliteLink) -> None:
+        for setting in SETTINGS:
+            link.execute(f"pragma {setting}").fetchall()
+        exists = self._has_schema(link)
+        link.execute("pragma busy_timeout = 0").fetchall()  # the turnstile does the waiting
+        if link.write_when_free("pragma journal_mode = wal").fetchall() != [("wal",)]:
+            raise StorageError(f"{self.label} cannot use a write-ahead log; put it on a local disk")
+        if not exists:
+            with atomically(link):
+                self._ensure_schema(link)
+        self._prepared = True
+        self._ringer.ring(())  # so that trouble with the directory cannot follow a commit
+
+    def _has_schema(self, link: Link) -> bool:
+        if not link.rows("select 1 from sqlite_master where name = 'ferryq_meta'"):
+            return False
+        self.check_version(link.value("select version from ferryq_meta"))
+        return True
+
+    def _ensure_schema(self, link: SqliteLink) -> None:
+        if not self._has_schema(link):
+            for statement in schema().replace(" serial ", " integer ").split(";\n"):
+                link.execute(statement)
+
+    @contextmanager
+    def borrow(self, connection: Any) -> Iterator[Link]:
+        """Everything goes through the caller's connection: a second writer would wait on it."""
+        if not isinstance(connection, sqlite3.Connection):
+            raise ConfigError(
+                f"tx must be a sqlite3 connection to {self.label}, "
+                f"not a {type(connection).__module__}.{type(connection).__name__}"
+            )
+        link = SqliteLink(self, connection)
+        file = os.fsdecode(link.rows("pragma database_list")[0][2])
+        if file != self.location and os.path.realpath(file) != self.location:
+            raise ConfigError(
+                f"tx is connected to {file or 'a temporary database'}, but the queue is in "
+                f"{self.label}; pass a connection to that file"
+            )
+        ringer, commits_itself = self._ringer, False
+        if not connection.in_transaction:
+            autocommit = getattr(connection, "autocommit", None)
+            commits_itself = connection.isolation_level is None or autocommit is True
+            link.execute(BEGIN)
+        try:
+            if not self._prepared:
+                self._ensure_schema(link)
+            yield link
+        except BaseException:
+            if commits_itself:
+                link.rollback()
+            raise
+        if commits_itself:
+            link.execute("commit")
+        ringer.ring(link.rings, committed=commits_itself)
+
+    def beside(self, link: Link) -> AbstractContextManager[Link]:
+        return nullcontext(link)
+
+    def committed(self, link: SqliteLink, rings: Iterable[Ring]) -> None:
+        if rings:
+            self._ringer.ring(rings)
+        if (now := monotonic()) - self._wal_checked_at > 0.002:
+            self._wal_checked_at = now
+            with suppress(OSError, sqlite3.Error):
+                self._bound_wal(link)
+
+    def _bound_wal(self, link: SqliteLink) -> None:
+        """Checkpoint under the write lock: before SQLite 3.51.3, racing a write could corrupt."""
+        size = os.stat(self._wal).st_size
+        if size <= WAL_BYTES:
+            self._wal_limit = WAL_BYTES
+        if size <= self._wal_limit:
+            return
+        holder = sqlite3.Cursor(link.connection).execute(BEGIN)
+        try:
+            with closing(sqlite3.connect(self.location, timeout=0)) as second:
+                [(_, written, copied)] = second.execute("pragma wal_checkpoint(passive)")
+        finally:
+            holder.execute(ROLLBACK)
+        if copied < written:  # a reader is in the way; most are gone in a moment
+            self._wal_limit = size + size // 16
+
+    def listen(self) -> Bell:
+        def expect_commit() -> None:
+            self.expecting_commit = True
+
+        self.release(self.acquire())
+        with self._using_directory():
+            return PipeBell(self._directory, self._mode, self.turnstile, expect_commit)
+
+    def rest(self) -> float:
+        return self.turnstile.rest()
+
+    # A lease is the date on a file, because renewing a row would wait for the write lock.
+
+    def extend_lease(self, worker: int, until: float) -> None:
+        lease = self._lease(worker)
+        if not lease.exists():
+            lease.touch(self._mode)
+        os.utime(lease, (until, until))
+
+    def lease_end(self, worker: int, recorded: float) -> float:
+        try:
+            return max(recorded, self._lease(worker).stat().st_mtime)
+        except FileNotFoundError:
+            return recorded
+
+    def evict(self, link: Link, worker: int) -> None:
+        self._lease(worker).unlink(missing_ok=True)
+
+    def _lease(self, worker: int) -> Path:
+        return self._directory / f"lease-{worker}"
+
+    @cached_property
+    def turnstile(self) -> Turnstile:
+        with self._using_directory():
+            return Turnstile(self._directory / "turnstile", self._mode)
+
+    @cached_property
+    def _ringer(self) -> Ringer:
+        return Ringer(self._directory, self.turnstile)
+
+    @cached_property
+    def _mode(self) -> int:
+        """Whoever may use the database may use the files beside it."""
+        return os.stat(self.location).st_mode & 0o666
+
+    @cached_property
+    def _directory(self) -> Path:
+        directory = Path(f"{self.location}-ferryq")
+        with suppress(FileExistsError):
+            directory.mkdir()
+            directory.chmod(self._mode | (self._mode & 0o444) >> 2)
+        return directory
+
+    @contextmanager
+    def _using_directory(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Unavailable(
+                f"cannot use {self.location}-ferryq ({error.strerror}); "
+                "the database's directory must be writable and have space"
+            ) from error

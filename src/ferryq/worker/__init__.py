@@ -1,0 +1,1 @@
+"""Carries out the decisions of `policy`, with threads, transactions and time."""

@@ -1,0 +1,76 @@
+"""From a claimed row to a handler's messages, and from what it returns to a reply."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any
+
+from ferryq import bodies
+from ferryq.message import Handling, Message
+from ferryq.policy.retry import Verdict
+from ferryq.storage.rows import JSON_REPLY, RAW_REPLY, Extras, Reply, Row
+from ferryq.storage.upkeep import EXPIRED
+from ferryq.worker.failures import Unfit
+from ferryq.worker.handlers import Handler
+
+LOOK_FOR_HANDLER_EVERY = 5.0
+
+Call = tuple[Handler, Message[Any]]
+
+
+class Deliveries:
+    """For the handlers of one queue."""
+
+    def __init__(self, handlers: Mapping[str | None, Handler], now: Callable[[], float]) -> None:
+        self.by_kind = handlers
+        self.fallback = handlers.get(None)
+        self._now = now
+
+    def handler(self, row: Row) -> Handler:
+        """Only kinds that have a handler are claimed."""
+        return self.by_kind.get(row.kind) or self.by_kind[None]
+
+    def calls(self, row: Row, handling: Handling) -> list[Call]:
+        """The row's message, or its session's, with freshly decoded bodies."""
+        if row.expires_at is not None and row.expires_at <= self._now():
+            raise Unfit.discarded(EXPIRED)
+        try:
+            if row.parts is None:
+                handler = self.by_kind.get(row.kind) or self.by_kind[None]
+                return [(handler, Message(_body(handler, row), row, row, handling))]
+            return [self._member(member, row, handling) for member in row.members()]
+        except Unfit:
+            raise
+        except Exception as error:
+            raise Unfit(f"the body is not valid: {error}") from error
+
+    def _member(self, member: Row, session: Row, handling: Handling) -> Call:
+        if not (handler := self.by_kind.get(member.kind, self.fallback)):
+            waiting = Verdict(charged=False, delay=LOOK_FOR_HANDLER_EVERY)
+            raise Unfit(f"waiting for a worker that also handles {member.kind!r}", waiting)
+        if handler.form is not self.handler(session).form:
+            raise Unfit("the kinds in a session must all have handlers of the same form")
+        return handler, Message(_body(handler, member), member, session, handling)
+
+
+def _body(handler: Handler, row: Row) -> Any:
+    if handler.wants_bytes:
+        return row.body
+    if row.extras is not None and Extras.unpack(row.extras).raw and handler.decode is bodies.decode:
+        return row.body
+    return handler.decode(row.body)
+
+
+def replies(row: Row, result: Any) -> list[Reply]:
+    """The reply that a handler's result makes, if the row is a request."""
+    if isinstance(result, Awaitable | GeneratorType | AsyncGeneratorType):
+        if isinstance(result, CoroutineType):
+            result.close()
+        raise TypeError(
+            f"the handler returned a {type(result).__name__}, whose work has not run; "
+            "do the work before returning, or declare a plain handler with `async def`"
+        )
+    if row.extras is None or not (token := Extras.unpack(row.extras).reply_to):
+        return []
+    if isinstance(result, bodies.RAW):
+        return [Reply(token, RAW_REPLY, bodies.raw(result, "the reply"))]
+    return [Reply(token, JSON_REPLY, bodies.encode(result, "the reply"))]

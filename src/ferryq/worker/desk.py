@@ -1,0 +1,107 @@
+"""What a worker's threads share.
+
+The dispatcher owns all scheduling state. Slots touch only what is here and their feed's buffer, and
+leave everything else as errands for the dispatcher.
+"""
+
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from io import FileIO
+from math import ceil
+from time import monotonic
+
+from ferryq.storage.rings import Bell, Ring
+from ferryq.storage.source import Source, by_queue
+from ferryq.worker.handlers import WorkerPlan
+from ferryq.worker.meter import Meter
+from ferryq.worker.slots import Slots
+
+
+class Desk:
+    def __init__(self, plan: WorkerPlan, source: Source, slots: Slots) -> None:
+        self.plan, self.source, self.slots = plan, source, slots
+        self.database = source.database
+        self.meter = Meter(plan.queues)
+        self.outcomes = by_queue()
+        """Not yet stored. Only the dispatcher touches them."""
+        self.errands: deque[Callable[[], object]] = deque()
+        self.rings: deque[Ring] = deque()
+        self.on_ring: Callable[[Ring], None] = lambda _: None
+        """Called on whichever thread hears it first."""
+        self.dispatcher = 0
+        self.stopping = False
+        self.writer_taken = False
+        """Whether one of this worker's batches holds a database's only write lock."""
+        self.writer_wanted = False
+        self.bell: Bell | None = None
+        self._hearing = threading.Lock()
+        self._wake_at = 0.0
+        read_end, write_end = os.pipe()
+        os.set_blocking(read_end, False)
+        os.set_blocking(write_end, False)
+        self._woken, self._waker = FileIO(read_end, "r"), FileIO(write_end, "w")
+        source.rung = self.heard
+
+    def may_write(self) -> bool:
+        """Whether the dispatcher can write without waiting for this worker's own batch."""
+        if self.writer_taken:
+            self.writer_wanted = True
+        return not self.writer_taken
+
+    def settle(self) -> None:
+        if self.outcomes and self.may_write():
+            self.source.settle(self.outcomes)
+            settled, self.outcomes = self.outcomes, by_queue()
+            for queue, outcomes in settled.items():
+                self.meter.handled(queue, outcomes.handled, self.database.now())
+                self.meter.set_back(queue, outcomes.setbacks)
+
+    def later(self, errand: Callable[[], object]) -> None:
+        self.errands.append(errand)
+        self.wake()
+
+    def hear(self) -> None:
+        """A batch calls this between messages: a waiting thread would get the GIL only in 5 ms."""
+        with self._hearing:
+            if self.bell:
+                self.heard(self.bell.hear())
+
+    def heard(self, rings: Iterable[Ring]) -> None:
+        for ring in rings:
+            self.on_ring(ring)
+            self.rings.append(ring)
+        if self.rings and threading.get_ident() != self.dispatcher:
+            self.wake()
+
+    def wake(self) -> None:
+        with suppress(ValueError):  # closed, and an abandoned handler has only now returned
+            self._waker.write(b".")
+
+    def wake_in(self, seconds: float) -> None:
+        self._wake_at = min(self._wake_at, monotonic() + seconds)
+
+    def wait(self, longest: float) -> None:
+        """Sleep until something rings, a slot has news, or a time given to `wake_in` comes."""
+        poll = select.poll()
+        timeout = 0 if self.rings else min(longest, self._wake_at - monotonic())
+        if self.bell:
+            timeout = min(timeout, self.bell.patience())
+        for descriptor in (self._woken, *(self.bell.filenos() if self.bell else ())):
+            poll.register(descriptor, select.POLLIN)
+        poll.poll(max(0, ceil(timeout * 1000)))
+        self._woken.read(4096)
+        self._wake_at = float("inf")
+
+    def close(self) -> None:
+        with self._hearing:
+            if self.bell:
+                self.bell.close()
+            self.bell = None
+        self._waker.close()
+        self._woken.close()
+        self.slots.close()
+        self.source.close()

@@ -1,0 +1,91 @@
+"""Turning whatever a handler raised into a stored outcome."""
+
+import logging
+import random
+import traceback
+
+from ferryq.durations import seconds
+from ferryq.errors import FerryqError, Reject, Retry
+from ferryq.policy.retry import DISCARDED, REJECTED, Retries, Verdict
+from ferryq.storage.rows import Row, Setback
+
+LONGEST_REASON = 1000
+LONGEST_TRACEBACK = 20_000
+
+log = logging.getLogger("ferryq")
+
+
+class Unfit(Exception):
+    """A message cannot be given to its handler. No handler ran, so nothing needs undoing."""
+
+    def __init__(self, reason: str, verdict: Verdict = REJECTED) -> None:
+        super().__init__(reason)
+        self.verdict = verdict
+
+    @classmethod
+    def discarded(cls, reason: str) -> "Unfit":
+        return cls(reason, DISCARDED)
+
+
+class HandlerTimeout(FerryqError, TimeoutError):
+    def __init__(self, timeout: float) -> None:
+        super().__init__(f"the handler passed its timeout of {timeout:g} s")
+
+
+def setback(queue: str, row: Row, error: BaseException, retries: Retries) -> Setback:
+    verdict, reason = _judged(row, error, retries)
+    trace = None if isinstance(error, Unfit | Retry) else _traceback(error)
+    if verdict.charged or verdict.delay is None:
+        # An error's text often quotes the body, so it is stored but not logged.
+        log.warning(
+            "%s: message %r %s on attempt %d (%s%s)",
+            queue,
+            row.id,
+            "is a dead letter" if verdict.delay is None else "failed",
+            row.attempts + 1,
+            "not fit to handle" if isinstance(error, Unfit) else type(error).__name__,
+            _place(error) if trace else "",
+        )
+    return Setback(row, verdict.charged, verdict.delay, _storable(reason[:LONGEST_REASON]), trace)
+
+
+def _judged(row: Row, error: BaseException, retries: Retries) -> tuple[Verdict, str]:
+    if isinstance(error, Unfit):
+        return error.verdict, str(error)
+    if isinstance(error, Reject):
+        return REJECTED, _text(getattr(error, "reason", error))
+    if isinstance(error, Retry):
+        after = getattr(error, "after", None)
+        try:
+            delay = None if after is None else seconds(after, "Retry's after")
+        except FerryqError as invalid:
+            return _judged(row, invalid, retries)
+        return retries.postponed(delay), "the handler asked for a retry"
+    reason = f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
+    return retries.failed(row.attempts + 1, random.random()), reason
+
+
+def _text(value: object) -> str:
+    try:
+        return str(value)
+    except BaseException:
+        return f"<unprintable {type(value).__name__}>"
+
+
+def _traceback(error: BaseException) -> str:
+    try:
+        text = "".join(traceback.format_exception(error, limit=-50))
+    except BaseException:
+        text = _text(error)
+    if len(text) > LONGEST_TRACEBACK:
+        text = f"{text[: LONGEST_TRACEBACK // 2]}\n...\n{text[-LONGEST_TRACEBACK // 2 :]}"
+    return _storable(text)
+
+
+def _place(error: BaseException) -> str:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    return "".join(f" at {frame.f_code.co_filename}:{line}" for frame, line in frames[-1:])
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

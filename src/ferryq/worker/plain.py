@@ -1,0 +1,186 @@
+"""A slot that runs plain handlers, on a thread or on the event loop."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from ferryq import bodies
+from ferryq.policy.ordering import Rank
+from ferryq.storage.rows import Extras, Reply, Row
+from ferryq.worker import delivery
+from ferryq.worker.delivery import Call
+from ferryq.worker.failures import HandlerTimeout, Unfit
+from ferryq.worker.feed import Feed
+from ferryq.worker.handlers import Form
+from ferryq.worker.run import Run
+
+LOOK_AROUND_EVERY = 0.0005
+COLLECT_EVERY = 0.02
+
+
+class PlainRun(Run):
+    form = Form.PLAIN
+
+    def __init__(
+        self, feed: Feed, ended: Callable[[Run], None], should_lend: Callable[["PlainRun"], bool]
+    ) -> None:
+        super().__init__(feed, ended)
+        self.paused: Future[None] | None = None
+        """Set while its slot is lent, and resolved to give that back."""
+        self.held_bytes = feed.mean_size
+        self._should_lend = should_lend
+        self._paused_at = 0.0
+        self._row: Row | None = None
+        self._timed: tuple[Row, float, float] | None = None
+        """The running row, its timeout and its deadline."""
+        self._unfinished: dict[int, Row] = {}
+        """Whoever removes the running row from here, the slot or a timeout, settles it."""
+        self._handled: deque[Row] = deque()
+        self._replies: deque[Reply] = deque()
+
+    @property
+    def rank(self) -> Rank | None:
+        row = self._row
+        return self.feed.rank(row) if row else None
+
+    def start(self) -> None:
+        self._row = self._take()
+        self.desk.slots.run(self._serve, then=self.end)
+
+    def _serve(self) -> None:
+        for row, calls in self._work():
+            try:
+                for handler, message in calls:
+                    result = handler.function(message)
+                self._succeeded(row, result)
+            except BaseException as error:
+                self._failed(row, error)
+
+    def _take(self) -> Row | None:
+        feed = self.feed
+        try:
+            row = feed.buffer.popleft()
+        except IndexError:
+            return None
+        if (feed.urgent and feed.overtaken(row)) or feed.deliveries.handler(
+            row
+        ).form is not self.form:
+            feed.buffer.appendleft(row)
+            return None
+        return row
+
+    def _work(self) -> Iterator[tuple[Row, list[Call]]]:
+        desk, row, count = self.desk, self._row, 0
+        next_look = monotonic() + LOOK_AROUND_EVERY
+        while row:
+            self._row = self._unfinished[row.seq] = row
+            count += 1
+            try:
+                calls = self.feed.deliveries.calls(row, self)
+            except Unfit as unfit:
+                self._failed(row, unfit)
+            else:
+                if timeout := calls[0][0].timeout:
+                    self._timed = row, timeout, monotonic() + timeout
+                yield row, calls
+            if monotonic() >= next_look:
+                desk.hear()
+                next_look = monotonic() + LOOK_AROUND_EVERY
+            row = None if self.abandoned or desk.stopping else self._take()
+        if count:
+            self.feed.pace.observe(count, monotonic() - self.started_at)
+
+    def _succeeded(self, row: Row, result: Any) -> None:
+        replies = delivery.replies(row, result) if result is not None or row.extras else ()
+        if self._unfinished.pop(row.seq, None):
+            self._replies.extend(replies)
+            self._handled.append(row)
+
+    def _failed(self, row: Row, error: BaseException) -> None:
+        if self._unfinished.pop(row.seq, None):
+            self.desk.later(partial(self.feed.set_back, [self.feed.setback(row, error)]))
+
+    def watch(self) -> None:
+        if count := len(self._handled):
+            outcomes = self.desk.outcomes[self.feed.name]
+            outcomes.handled += [self._handled.popleft() for _ in range(count)]
+            outcomes.replies += [self._replies.popleft() for _ in range(len(self._replies))]
+        # A run moves on to its next message without telling anyone.
+        self.desk.wake_in(COLLECT_EVERY)
+        if self._timed and not self.paused:
+            row, timeout, deadline = self._timed
+            if (left := deadline - monotonic()) > 0:
+                self.desk.wake_in(left)
+            elif self._unfinished.pop(row.seq, None):
+                self.feed.set_back([self.feed.setback(row, HandlerTimeout(timeout))])
+                self.abandon()
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self._unfinished.clear()
+        self.end()
+
+    def checkpoint(self, row: Row, state: Any) -> Any:
+        if state is not None:
+            self._save(row, state)
+        if pause := self._pause():
+            pause.result()
+
+    def _save(self, row: Row, state: Any) -> None:
+        extras = Extras.unpack(row.extras)
+        extras.progress = msgspec.Raw(bodies.encode(state, "the state"))
+        row.extras = extras.packed()
+        if not self.abandoned:
+            self.desk.source.save_extras(self.feed.name, row)
+
+    def _pause(self) -> Future[None] | None:
+        if self.abandoned or self.desk.stopping or not self._should_lend(self):
+            return None
+        self._paused_at = monotonic()
+        pause = self.paused = Future()
+        pause.set_running_or_notify_cancel()
+        self.desk.wake()
+        return pause
+
+    def resume(self) -> None:
+        if self._timed:
+            row, timeout, deadline = self._timed
+            self._timed = row, timeout, deadline + monotonic() - self._paused_at
+        pause, self.paused = self.paused, None
+        if pause:
+            pause.set_result(None)
+
+
+class AsyncRun(PlainRun):
+    form = Form.ASYNC
+
+    def start(self) -> None:
+        self._row = self._take()
+        self._task = self.desk.slots.run_async(self._serve_async())
+
+    async def _serve_async(self) -> None:
+        for row, calls in self._work():
+            try:
+                for handler, message in calls:
+                    result = await handler.function(message)
+                self._succeeded(row, result)
+            except BaseException as error:
+                self._failed(row, error)
+        self.end()
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._task.cancel()
+
+    async def checkpoint(self, row: Row, state: Any) -> None:
+        import asyncio
+
+        if state is not None:
+            await asyncio.to_thread(self._save, row, state)
+        if pause := self._pause():
+            await asyncio.wrap_future(pause)
