@@ -1,1 +1,5 @@
 """The `ferryq` command."""
+
+from ferryq.cli.main import main
+
+__all__ = ["main"]

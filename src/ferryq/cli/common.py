@@ -1,0 +1,155 @@
+"""What commands share: their options, and finding the app and the queue that they work on."""
+
+import os
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ferryq.app import App
+from ferryq.cli.terminal import console, plain, print_json
+from ferryq.config import ConfigFile, unknown
+from ferryq.errors import ConfigError, FerryqError, StorageError
+from ferryq.queue import Queue
+from ferryq.storage import counting, open_database
+
+__all__ = [
+    "AppArgument",
+    "BrokerOption",
+    "ConfigOption",
+    "DatabaseOption",
+    "JsonOption",
+    "QueueArgument",
+    "console",
+    "existing_queue",
+    "load_app",
+    "open_app",
+    "plain",
+    "print_json",
+    "queue_names",
+]
+
+DatabaseOption = Annotated[
+    str | None,
+    typer.Option(
+        "--database",
+        "-d",
+        metavar="PATH|URL",
+        help="A SQLite file or a postgresql:// URL. By default FERRYQ_DATABASE, then ferryq.toml.",
+    ),
+]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="The settings file, if not ./ferryq.toml."),
+]
+BrokerOption = Annotated[
+    str | None,
+    typer.Option(
+        "--broker",
+        metavar="URL",
+        envvar="FERRYQ_BROKER",
+        help="An amqp:// URL or a Service Bus connection string, if a broker holds the messages.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+QueueArgument = Annotated[
+    str, typer.Argument(metavar="QUEUE", help="A queue, a topic, or topic/subscription.")
+]
+AppArgument = Annotated[
+    str, typer.Argument(metavar="MODULE:APP", help="Where the ferryq.App is, as in shop:app.")
+]
+
+
+def open_app(
+    database: str | None,
+    config: Path | None = None,
+    broker: str | None = None,
+    *,
+    create: bool = False,
+) -> App:
+    """An app without handlers. A mistyped path leaves no file behind, unless `create` is set."""
+    app = App(_given(database), config=config, broker=broker)
+    opened = app.store.database
+    if opened.single_writer and not create and not os.path.exists(opened.location):
+        raise StorageError(
+            f"there is no database at {opened.label}; "
+            "check the path, or create it with `ferryq migrate`"
+        )
+    return app
+
+
+def load_app(
+    target: str, database: str | None = None, config: Path | None = None, broker: str | None = None
+) -> App:
+    """The user's own app, from `module:name`, looked for in the current directory first."""
+    # Set before the import, as a module may use its app straight away.
+    for variable, value in (("FERRYQ_DATABASE", _given(database)), ("FERRYQ_BROKER", broker)):
+        if value:
+            os.environ[variable] = value
+    app = _imported(target)
+    if config:
+        app.config = ConfigFile.read(config)
+    if database and open_database(database).location != app.store.database.location:
+        raise ConfigError(
+            f"{target} names its own database, {app.store.database.label}, which always wins; "
+            "drop --database, or write App() without one"
+        )
+    return app
+
+
+def _given(database: str | None) -> str | None:
+    """An unset shell variable must not send a command to whichever database is the default."""
+    if database == "":
+        raise ConfigError("--database is empty; give a path or URL, or leave the option out")
+    return database
+
+
+def _imported(target: str) -> App:
+    path, _, name = target.partition(":")
+    module_name = path.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not all(module_name.split(".")):
+        raise ConfigError(f"write the app as MODULE:APP, as in shop:app, not {target!r:.60}")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = import_module(module_name)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(_import_problem(module_name, error)) from error
+    apps = {key: value for key, value in vars(module).items() if isinstance(value, App)}
+    app = getattr(module, name or next(iter(apps), "app"), None)
+    if not isinstance(app, App):
+        advice = f"try {module_name}:{next(iter(apps))}" if apps else "it must make one"
+        raise ConfigError(f"{module_name} has no ferryq.App named {name or 'app'!r}; {advice}")
+    return app
+
+
+def _import_problem(module: str, error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+        return f"there is no module {module!r}; run this in its directory, or install it"
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}: SyntaxError: {error.msg}"
+    cause = str(error) if isinstance(error, FerryqError) else f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    for frame in reversed(frames):
+        if frame.name == "<module>":
+            return f"{frame.filename}, line {frame.lineno}: {cause}"
+    return f"cannot import {module}: {cause}"
+
+
+def queue_names(app: App) -> list[str]:
+    with app.store.reading() as link:
+        return sorted({*counting.queue_names(link), *app.config.queues})
+
+
+def existing_queue(app: App, name: str) -> Queue:
+    """Also serves for a topic, whose own messages are its dead letters."""
+    names = queue_names(app)
+    if not names:
+        raise ConfigError(
+            f"unknown queue {name!r:.60}; nothing has been sent to {app.store.database.label}"
+        )
+    if name not in names:
+        raise unknown("queue", name, names[:1000])
+    return app.queue(name)

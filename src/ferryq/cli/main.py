@@ -1,0 +1,106 @@
+"""The table of commands, and how each of them ends: quietly, or with one line."""
+
+import os
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from ferryq.cli.terminal import complain
+from ferryq.errors import FerryqError
+
+# Each is a function of its own name, or a Typer of subcommands, in this module of the package.
+COMMANDS = {
+    "demo": "demo",
+    "send": "send",
+    "worker": "worker",
+    "stats": "stats",
+    "peek": "peek",
+    "dead": "dead",
+    "pause": "controls",
+    "resume": "controls",
+    "subscriptions": "subscriptions",
+    "migrate": "controls",
+    "provision": "provision",
+    "top": "top",
+    "dashboard": "dashboard",
+    "tune": "tune",
+}
+FAILED, INTERRUPTED, PIPE_CLOSED = 1, 130, 141
+
+
+def main() -> NoReturn:
+    try:
+        status = _run(sys.argv[1:] or ["--help"])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = PIPE_CLOSED
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        complain(
+            f"{error.format_message()} See `{context.command_path if context else 'ferryq'} --help`."
+        )
+        status = error.exit_code
+    except Exception as error:
+        if os.environ.get("FERRYQ_DEBUG"):
+            raise
+        complain(explain(error))
+        status = FAILED
+    sys.exit(status)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, FerryqError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"unexpected {type(error).__name__}: {error}; set FERRYQ_DEBUG=1 for a traceback"
+
+
+def _run(arguments: list[str]) -> int:
+    # Only the command that is asked for is imported, so that each starts quickly.
+    names = arguments[:1] if arguments[0] in COMMANDS else COMMANDS
+    return int(_program(names)(arguments, prog_name="ferryq", standalone_mode=False) or 0)
+
+
+def _program(names: Iterable[str]) -> typer.Typer:
+    program = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    program.callback()(_ferryq)
+    for name in names:
+        command = getattr(import_module(f"ferryq.cli.{COMMANDS[name]}"), name)
+        if isinstance(command, typer.Typer):
+            program.add_typer(command, name=name)
+        else:
+            program.command(name)(command)
+    return program
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ferryq {version('ferryq')}")
+        raise typer.Exit
+
+
+def _ferryq(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A durable priority queue that handles many messages in one database transaction.
+
+    Start with `ferryq demo`. Each command has its own --help.
+    """
