@@ -6,8 +6,9 @@ from ferryq import limits
 
 OVERHEAD_SHARE = 0.02
 DEADLINE_SHARE = 0.1
-LOOKAHEAD = 0.01
+LOOKAHEAD = 0.005
 MOST_AHEAD = 1000
+NEVER_WAITS = 0.00002
 
 
 class Average:
@@ -50,20 +51,31 @@ class Pace:
     """How far to claim ahead: only what would start within moments anyway."""
 
     def __init__(self) -> None:
-        self._each = Average()
+        self._messages = self._seconds = 0.0
         self._seen = 0
 
     def observe(self, messages: int, seconds: float) -> None:
-        self._each.add(seconds / messages)
+        self._messages = 0.9 * self._messages + messages
+        self._seconds = 0.9 * self._seconds + seconds
         self._seen += messages
 
     def stalled(self) -> None:
-        self._each, self._seen = Average(), 0
+        self._messages = self._seconds = 0.0
+        self.interrupted()
+
+    def interrupted(self) -> None:
+        """Urgent work should not wait for a long claim, and more of it may follow."""
+        self._seen = 0
 
     def ahead(self, slots: int) -> int:
-        if not self._each.value:
+        if not self._seconds:
             return 0
-        return min(int(LOOKAHEAD / self._each.value) * slots, 4 * self._seen, MOST_AHEAD)
+        soon = int(LOOKAHEAD * slots * self._messages / self._seconds)
+        return min(soon, self._seen // 2, MOST_AHEAD)
+
+    @property
+    def never_waits(self) -> bool:
+        return self.quick(1, within=NEVER_WAITS)
 
     def quick(self, messages: int, within: float) -> bool:
-        return self._each.value is not None and self._each.value * messages < within
+        return self._seconds * messages < within * self._messages

@@ -1,44 +1,106 @@
-"""How many messages a queue holds, and in what state."""
+"""How many messages a queue holds, and in what state.
+
+No counter is kept, since every sender and worker would queue for it. Messages are counted in
+runs that each lie together in one index. In a large table a sample first tells how long each run
+is; the short ones are then counted, and the sample speaks for those that would take too long.
+"""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ferryq.storage.browsing import IN_STATE
+from ferryq.storage import sampling
 from ferryq.storage.link import Link
 from ferryq.storage.rows import State
 
+AFFORDABLE = 2_000_000
+"""Index entries for one census."""
+ROW_COST = 8
+"""Reading a row costs about as much as this many entries."""
+LEAST_SAMPLED = 25
+"""A run that the sample met less often than this has no estimate worth showing."""
 MOST_BLOCKED_KEYS = 10
+MOST_TENANTS = 2000
 
 # A message whose time has come is ready, even if no worker has yet moved it or its key's line.
 SHOWN_AS = """
     case state when 0 then 'ready' when 1 then 'running' when 4 then 'dead'
     else case when ready_at > :now then 'delayed' else 'ready' end end
 """
+SAMPLED = f"""
+    select queue, state, {SHOWN_AS}, priority, count(*), count(parts), sum(parts - 1), min(ready_at)
+    from ferryq_messages where seq in :seqs and state + 0 <> 1 group by 1, 2, 3, 4
+"""
+_READY = "ferryq_messages where state = 0 and queue = name"
 # One statement, so that a message that moves meanwhile is counted once.
 COUNTS = f"""
-    select 'ready', priority, count(*) from ferryq_messages
-    where {IN_STATE[State.READY]} group by priority
+    with recursive levels (name, level) as (
+        select value, 101 from each(:queues) chosen
+        union all
+        select name, (
+            select priority + 0 from {_READY} and priority < level order by priority desc limit 1
+        ) from levels where level is not null
+    )
+    select name, 'ready', level,
+        case when 'level ' || level || ' ' || name in :skipped then 0
+        else (select count(*) from {_READY} and priority = level) end,
+        (select min(ready_at) from (
+            select ready_at from {_READY} and priority = level order by tenant, seq limit 16
+        ) head),
+        (select tenant from {_READY} and priority = level order by tenant desc limit 1)
+    from levels where level <= 100
     union all
-    select 'running', priority, count(*) from ferryq_messages
-    where {IN_STATE[State.RUNNING]} group by priority
+    select queue, 'running', priority, sum(coalesce(parts, 1)), null, null
+    from ferryq_messages where claim > -1 and queue || '' in :queues group by 1, 3
     union all
-    select shown, priority, count(*) from (
-        select {SHOWN_AS} as shown, priority from ferryq_messages where queue = :queue and state > 1
-    ) waiting group by shown, priority
+    select queue, {SHOWN_AS}, priority, count(*), min(ready_at), null
+    from each(:waiting) run cross join ferryq_messages
+    where queue = substr(run.value, 9) and state = cast(substr(run.value, 7, 1) as smallint)
+        and state > 1
+    group by 1, 2, 3
     union all
-    select shown, priority, sum(parts - 1) from (
-        select {SHOWN_AS} as shown, priority, parts from ferryq_messages
-        where queue = :queue and parts is not null
-    ) sessions group by shown, priority
+    select queue, {SHOWN_AS}, priority, sum(parts - 1), null, null from ferryq_messages
+    where queue in :sessions and parts is not null and state + 0 <> 1 group by 1, 2, 3
+"""
+OLDEST_OF_TENANTS = """
+    with recursive tenants (name, place) as (
+        select cast('' as text), 0
+        union all
+        select (
+            select tenant from ferryq_messages
+            where state = 0 and queue = :queue and priority = :level and tenant > name
+            order by tenant limit 1
+        ), place + 1 from tenants where name is not null and place < :most
+    )
+    select min((
+        select ready_at from ferryq_messages
+        where state = 0 and queue = :queue and priority = :level and tenant = name
+        order by tenant, seq limit 1
+    )) from tenants
 """
 LONGEST_LINES = """
-    select order_key, count(*) from ferryq_messages
-    where queue = :queue and order_key is not null and state <> 4
-    group by order_key having count(*) > 1 order by count(*) desc, order_key limit :most
+    select order_key from (
+        select order_key from ferryq_messages where queue = :queue and state = 3 and state > 1
+        order by ready_at limit :few
+    ) blocked group by order_key order by count(*) desc, order_key limit :most
 """
-HEAD = """
-    select state, ready_at, attempts, reason from ferryq_messages
-    where queue = :queue and order_key = :key order by state, seq limit 1
+_LINE = "ferryq_messages where queue = :queue and order_key = :key and state + 0 <> 4"
+HEAD = f"""
+    select (select count(*) from (select 1 from {_LINE} order by state, seq limit :most) line),
+        state, ready_at, attempts, reason
+    from {_LINE} order by state, seq limit 1
+"""
+NAMES = """
+    with recursive names (name) as (
+        select cast('' as text)
+        union all
+        select (select queue from ferryq_{rows} and queue > name order by queue limit 1)
+        from names where name is not null
+    )
+    select name from names where name > ''
 """
 
 
@@ -49,21 +111,123 @@ class BlockedKey(NamedTuple):
     why: str
 
 
+@dataclass
+class Tally:
+    counts: Counter[tuple[str, int]] = field(default_factory=Counter)
+    """By state's name and priority."""
+    oldest: dict[int, float] = field(default_factory=dict)
+    """When the longest-waiting message of each priority became ready."""
+    estimated: bool = False
+
+    def add(self, state: str, priority: int, count: int, since: float | None) -> None:
+        self.counts[state, priority] += count
+        if state == "ready" and since is not None:
+            self.oldest[priority] = min(since, self.oldest.get(priority, since))
+
+
+@dataclass
+class Run:
+    """What a sample says of one run."""
+
+    queue: str
+    met: int = 0
+    cost: float = 0
+    findings: list[tuple[str, int, int, float | None]] = field(default_factory=list)
+
+
+_census: ContextVar[dict[str, Tally] | None] = ContextVar("ferryq_census", default=None)
+
+
 def counts(link: Link, queue: str) -> Counter[tuple[str, int]]:
     """By state's name and priority."""
-    found: Counter[tuple[str, int]] = Counter()
-    for state, priority, count in link.rows(COUNTS, queue=queue, now=link.database.now()):
-        found[state, priority] += int(count)
-    return found
+    return (_census.get() or _take_census(link, [queue]))[queue].counts.copy()
+
+
+@contextmanager
+def census(link: Link, queues: list[str]) -> Iterator[dict[str, Tally]]:
+    """Count many queues at once. Within it, `counts` answers for them without asking again."""
+    tallies = _take_census(link, queues)
+    token = _census.set(tallies)
+    try:
+        yield tallies
+    finally:
+        _census.reset(token)
+
+
+def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
+    tallies = {queue: Tally() for queue in queues}
+    with sampling.by_index(link):
+        skipped = _too_long(_sampled_runs(link, set(queues)))
+        waiting = [f"state {state} {queue}" for queue in queues for state in (2, 3, 4)]
+        rows = link.rows(
+            COUNTS,
+            queues=queues,
+            skipped=list(skipped),
+            waiting=[run for run in waiting if run not in skipped],
+            sessions=[queue for queue in queues if f"sessions {queue}" not in skipped],
+            now=link.database.now(),
+        )
+        for queue, state, level, count, since, has_tenants in rows:
+            tallies[queue].add(state, level, int(count), since)
+            if has_tenants:
+                since = link.value(OLDEST_OF_TENANTS, queue=queue, level=level, most=MOST_TENANTS)
+                tallies[queue].add(state, level, 0, since)
+    for run in skipped.values():
+        tallies[run.queue].estimated = True
+        for finding in run.findings:
+            tallies[run.queue].add(*finding)
+    return tallies
+
+
+def _sampled_runs(link: Link, queues: set[str]) -> dict[str, Run]:
+    keys = sampling.keys(link)
+    if len(keys) * ROW_COST <= AFFORDABLE:
+        return {}
+    seqs, scale = sampling.sample(link, keys)
+    runs: dict[str, Run] = {}
+
+    def note(run: str, met: int, cost: int, messages: int, since: float | None) -> None:
+        noted = runs.setdefault(f"{run} {queue}", Run(queue))
+        noted.met += met
+        noted.cost += met * scale * cost
+        noted.findings.append((shown, level, round(messages * scale), since))
+
+    rows = link.rows(SAMPLED, seqs=seqs, now=link.database.now())
+    for queue, state, shown, level, met, sessions, extra, since in rows:
+        if queue not in queues:
+            continue
+        if state == State.READY:
+            note(f"level {level}", met, 1, met, since)
+        else:
+            note(f"state {state}", met, ROW_COST, met, since)
+        if sessions:
+            note("sessions", sessions, ROW_COST, int(extra), None)
+    return runs
+
+
+def _too_long(runs: dict[str, Run]) -> dict[str, Run]:
+    spent, skipped = 0.0, {}
+    for name, run in sorted(runs.items(), key=lambda item: item[1].cost):
+        spent += run.cost
+        if spent > AFFORDABLE and run.met >= LEAST_SAMPLED:
+            skipped[name] = run
+    return skipped
 
 
 def blocked_keys(link: Link, queue: str) -> list[BlockedKey]:
-    now = link.database.now()
-    return [
-        BlockedKey(key, length - 1, _why(state, ready_at - now, attempts, reason))
-        for key, length in link.rows(LONGEST_LINES, queue=queue, most=MOST_BLOCKED_KEYS)
-        for state, ready_at, attempts, reason in link.rows(HEAD, queue=queue, key=key)
-    ]
+    """The longest lines among the messages that have been blocked the longest."""
+    now, longest = link.database.now(), AFFORDABLE // ROW_COST
+    with sampling.by_index(link):
+        keys = link.rows(LONGEST_LINES, queue=queue, few=sampling.FEW, most=MOST_BLOCKED_KEYS)
+        lines = [
+            BlockedKey(key, length - 1, _why(state, ready_at - now, attempts, reason))
+            for (key,) in keys
+            for length, state, ready_at, attempts, reason in link.rows(
+                HEAD, queue=queue, key=key, most=longest
+            )
+            if length > 1
+        ]
+    return sorted(lines, key=lambda line: (-line.waiting, line.key))
 
 
 def _why(state: int, due_in: float, attempts: int, reason: str | None) -> str:
@@ -78,11 +242,11 @@ def _why(state: int, due_in: float, attempts: int, reason: str | None) -> str:
 
 def queue_names(link: Link) -> list[str]:
     """Every queue that holds a message, has a declaration or was lately worked on."""
-    names = {name for (name,) in link.rows("select name from ferryq_declarations")}
-    names |= {n for (n,) in link.rows("select queue from ferryq_messages where claim is not null")}
-    for rows in ("messages where state = 0", "messages where state > 1", "history where true"):
-        following = f"select queue from ferryq_{rows} and queue > :name order by queue limit 1"
-        name = ""
-        while name := link.value(following, name=name):
-            names.add(name)
-    return sorted(names)
+    held = ("messages where state = 0", "messages where state > 1", "history where true")
+    queries = [
+        "select name from ferryq_declarations",
+        "select queue from ferryq_messages where claim > -1",
+        *(NAMES.format(rows=rows) for rows in held),
+    ]
+    with sampling.by_index(link):
+        return sorted({name for query in queries for (name,) in link.rows(query)})

@@ -143,8 +143,8 @@ def _columns(
 
 def _insert(link: Link, declarations: Declarations, queues: list[str], drafts: list[Draft]) -> None:
     now, columns = link.database.now(), _columns(declarations, queues, drafts)
-    shared = {"sent_at": now, "ready_at": now}
-    if any(draft.ttl is not None for draft in drafts):
+    shared: dict[str, Any] = {"sent_at": now, "ready_at": now}
+    if set(map(attrgetter("ttl"), drafts)) != {None}:
         columns["expires_at"] = [None if d.ttl is None else now + d.ttl for d in drafts]
     if any(map(attrgetter("delay"), drafts)):
         columns["ready_at"] = [now + (draft.delay or 0) for draft in drafts]
@@ -152,8 +152,11 @@ def _insert(link: Link, declarations: Declarations, queues: list[str], drafts: l
     states = [READY] * len(drafts)
     if "ready_at" in columns or "order_key" in columns:
         columns["state"] = states = list(map(_state, drafts))
+    lanes = set(zip(queues, columns["priority"], states, strict=True))
+    if len(lanes) == 1:
+        shared |= {name: columns.pop(name)[0] for name in ("queue", "priority")}
     link.insert_many(shared, columns)
-    for queue, priority, state in set(zip(queues, columns["priority"], states, strict=True)):
+    for queue, priority, state in lanes:
         link.rings.add(Ring("waiting", queue) if state else Ring("ready", queue, priority))
     if "order_key" in columns:
         order_keys.touch(link, zip(queues, columns["order_key"], strict=True))

@@ -157,7 +157,7 @@ class Feed:
         if self.permits:
             return starting
         if self.only_batches:
-            return starting if starting > 8 else starting * (1 + self.pace.ahead(1) // starting)
+            return starting * (1 + self.pace.ahead(1) // starting)
         return max(starting, free_slots + self.pace.ahead(slots))
 
     def fill(self, wanted: int, above: float, room: int) -> int:

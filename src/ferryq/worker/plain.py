@@ -76,7 +76,8 @@ class PlainRun(Run):
 
     def _work(self) -> Iterator[tuple[Row, list[Call]]]:
         desk, row, count = self.desk, self._row, 0
-        next_look = monotonic() + LOOK_AROUND_EVERY
+        began_at = monotonic()
+        next_look = began_at + LOOK_AROUND_EVERY
         while row:
             self._row = self._unfinished[row.seq] = row
             count += 1
@@ -93,7 +94,7 @@ class PlainRun(Run):
                 next_look = monotonic() + LOOK_AROUND_EVERY
             row = None if self.abandoned or desk.stopping else self._take()
         if count:
-            self.feed.pace.observe(count, monotonic() - self.started_at)
+            self.feed.pace.observe(count, monotonic() - began_at)
 
     def _succeeded(self, row: Row, result: Any) -> None:
         replies = delivery.replies(row, result) if result is not None or row.extras else ()

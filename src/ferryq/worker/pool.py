@@ -17,6 +17,7 @@ from ferryq.worker.transacted import TransactedRun
 
 ANY_URGENCY = float("-inf")
 RESCALE_EVERY = 0.1
+SLOW_RUN = 0.015
 
 
 class Pool:
@@ -150,6 +151,7 @@ class Pool:
         if urgent or above != ANY_URGENCY:
             self._order.served(feed.name, -len(feed.buffer))
             feed.flush()
+            feed.pace.interrupted()
         urgent = urgent or self._overtakes_a_batch(feed)
         if urgent and feed.has_batches and not self._may_open(feed):
             return urgent  # the open batch is about to make way
@@ -179,9 +181,7 @@ class Pool:
         if not (row := feed.next_row()) or feed.suspects:
             return False
         if feed.deliveries.handler(row).rules is None:
-            for _ in range(1 if feed.has_batches else min(free, len(feed.buffer))):
-                self.start_run(feed)
-            return True
+            return self._start_plain(feed, 1 if feed.has_batches else free)
         ages = [monotonic() - run.batch_started_at for run in self.batches if run.feed is feed]
         if not self._may_open(feed):
             return False
@@ -192,6 +192,14 @@ class Pool:
             return False
         self.start_run(feed)
         return True
+
+    def _start_plain(self, feed: Feed, free: int) -> bool:
+        ages = [run.age for run in self.runs if run.feed is feed]
+        if feed.pace.never_waits and not feed.has_batches and max(ages, default=0) < SLOW_RUN:
+            free = 0 if ages else 1  # more threads would only get in each other's way
+        for _ in range(min(free, len(feed.buffer))):
+            self.start_run(feed)
+        return free > 0
 
     def start_run(self, feed: Feed) -> None:
         if not (row := feed.next_row()):

@@ -18,6 +18,10 @@ class Run(ABC):
         """Its slot has been given to another, and what it does from here on counts for nothing."""
         self._ended = ended
 
+    @property
+    def age(self) -> float:
+        return monotonic() - self.started_at
+
     @abstractmethod
     def start(self) -> None: ...
 

@@ -174,6 +174,7 @@ class PostgresLink(Link):
     def _lend(self, lent: bool) -> None:
         if isinstance(self.connection, Connection):
             self.connection.lent, self.connection.tampered = lent, False
+            self.connection.spare_cursors.clear()
 
     def intact(self) -> bool:
         connection: Any = self.connection

@@ -71,7 +71,13 @@ class Connection(sqlite3.Connection):
         return _cursor(self, factory)
 
     def execute(self, sql: str, parameters: Any = (), /) -> Cursor:
-        return _cursor(self, Cursor).execute(sql, parameters)
+        # As Cursor.execute, without its second call: handlers come here for every message.
+        if not self.in_transaction:
+            self.refuse("the transaction has ended")
+        cursor: Cursor = _execute(_cursor(self, Cursor), sql, parameters)
+        if cursor.description:
+            self.readers.add(cursor)
+        return cursor
 
     def executemany(self, sql: str, parameters: Any, /) -> Cursor:
         return _cursor(self, Cursor).executemany(sql, parameters)

@@ -110,6 +110,8 @@ class SqliteDatabase(Database):
     def _prepare(self, link: SqliteLink) -> None:
         for setting in SETTINGS:
             link.execute(f"pragma {setting}").fetchall()
+        if self.worker:
+            link.execute("pragma temp_store = memory")  # each claim keeps a statement journal
         exists = self._has_schema(link)
         link.execute("pragma busy_timeout = 0").fetchall()  # the turnstile does the waiting
         if link.write_when_free("pragma journal_mode = wal").fetchall() != [("wal",)]:

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import repeat
+from itertools import chain
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +49,18 @@ def _translated(sql: str) -> str:
 def _insert(columns: tuple[str, ...], condition: str = "") -> str:
     marks = ", ".join("?" * len(columns))
     return f"insert into ferryq_messages ({', '.join(columns)}) select {marks} {condition}"
+
+
+@lru_cache(maxsize=64)
+def _insert_rows(shared: tuple[str, ...], own: tuple[str, ...], count: int) -> str:
+    """Bound to the shared values, and then to each other column in turn."""
+    first = len(shared) + 1
+    rows = (
+        [*range(1, first), *range(first + row, first + count * len(own), count)]
+        for row in range(count)
+    )
+    values = ", ".join(f"({', '.join(f'?{place}' for place in row)})" for row in rows)
+    return f"insert into ferryq_messages ({', '.join(shared + own)}) values {values}"
 
 
 class SqliteLink(Link):
@@ -202,8 +214,18 @@ class SqliteLink(Link):
         return cursor.lastrowid if cursor.rowcount else None
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
-        params = zip(*map(repeat, shared.values()), *columns.values(), strict=False)
-        self.execute(_insert((*shared, *columns)), params, many=True)
+        # A statement costs more to start than to store a row. Few sizes keep the cache small.
+        start, total = 0, len(columns["body"])
+        for count in (64, 8, 1):
+            sql = _insert_rows(tuple(shared), tuple(columns), count)
+            starts = range(start, total - count + 1, count)
+            start += len(starts) * count
+            params = (
+                [*chain(shared.values(), *(each[at : at + count] for each in columns.values()))]
+                for at in starts
+            )
+            if starts:
+                self.execute(sql, params, many=True)
 
     def survey(self, queue: str, kinds: Kinds, depth: int) -> list[Head]:
         return claims.survey(self, queue, kinds, depth)
