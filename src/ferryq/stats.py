@@ -3,9 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ferryq.policy import priority
+from ferryq.storage import counting
 from ferryq.storage.counting import BlockedKey
+from ferryq.storage.link import Link
+from ferryq.storage.store import Store
+
+STATES = ("ready", "delayed", "running", "dead")
 
 
 @dataclass(frozen=True)
@@ -14,13 +20,15 @@ class Counts:
     delayed: int = 0
     running: int = 0
     dead: int = 0
+    oldest_age: float | None = field(default=None, compare=False)
+    """For how many seconds the longest-waiting ready message has been ready."""
 
 
-def _total(counts: Iterable[Counts]) -> dict[str, int]:
-    total: Counter[str] = Counter()
-    for each in counts:
-        total.update(vars(each))
-    return total
+def _total(counts: Iterable[Counts]) -> dict[str, Any]:
+    parts = list(counts)
+    ages = [part.oldest_age for part in parts if part.oldest_age is not None]
+    sums = {state: sum(getattr(part, state) for part in parts) for state in STATES}
+    return sums | {"oldest_age": max(ages, default=None)}
 
 
 class ByPriority(dict[int, Counts]):
@@ -37,13 +45,43 @@ class Stats(Counts):
     """The priorities that are paused."""
     blocked_keys: list[BlockedKey] = field(default_factory=list)
     """The order keys with the longest lines, and what each is waiting for."""
+    estimated: bool = False
+    """Whether there were too many messages to count, so that the large figures are estimates."""
 
     @classmethod
     def of(
-        cls, counts: Counter[tuple[str, int]], paused: frozenset[int], keys: list[BlockedKey]
+        cls,
+        counts: Counter[tuple[str, int]],
+        paused: frozenset[int],
+        keys: list[BlockedKey],
+        ages: dict[int, float] | None = None,
+        estimated: bool = False,
     ) -> "Stats":
         by_priority = ByPriority()
         for level in sorted({level for _, level in +counts}, reverse=True):
-            by_priority[level] = Counts(**{state: counts[state, level] for state in vars(Counts())})
-        totals = _total(by_priority.values())
-        return cls(**totals, by_priority=by_priority, paused=paused, blocked_keys=keys)
+            ready, delayed, running, dead = (counts[state, level] for state in STATES)
+            by_priority[level] = Counts(ready, delayed, running, dead, (ages or {}).get(level))
+        return cls(
+            **_total(by_priority.values()),
+            by_priority=by_priority,
+            paused=paused,
+            blocked_keys=keys,
+            estimated=estimated,
+        )
+
+
+def read(store: Store, link: Link, queues: list[str]) -> dict[str, Stats]:
+    """Blocked keys take queries of their own, so they are looked for only in a single queue."""
+    declarations = store.catalog.current(link)
+    with counting.census(link, queues) as tallies:
+        now = link.database.now()
+        return {
+            queue: Stats.of(
+                store.counts(link, queue),
+                declarations[queue].paused,
+                counting.blocked_keys(link, queue) if len(queues) == 1 else [],
+                {level: max(0.0, now - since) for level, since in tally.oldest.items()},
+                tally.estimated,
+            )
+            for queue, tally in tallies.items()
+        }

@@ -65,21 +65,16 @@ COUNTS = f"""
     select queue, {SHOWN_AS}, priority, sum(parts - 1), null, null from ferryq_messages
     where queue in :sessions and parts is not null and state + 0 <> 1 group by 1, 2, 3
 """
-OLDEST_OF_TENANTS = """
+_LEVEL = "ferryq_messages where state = 0 and queue = :queue and priority = :level"
+OLDEST_OF_TENANTS = f"""
     with recursive tenants (name, place) as (
-        select cast('' as text), 0
+        select (select tenant from {_LEVEL} order by tenant limit 1), 1
         union all
-        select (
-            select tenant from ferryq_messages
-            where state = 0 and queue = :queue and priority = :level and tenant > name
-            order by tenant limit 1
-        ), place + 1 from tenants where name is not null and place < :most
+        select (select tenant from {_LEVEL} and tenant > name order by tenant limit 1), place + 1
+        from tenants where name is not null and place < :most
     )
-    select min((
-        select ready_at from ferryq_messages
-        where state = 0 and queue = :queue and priority = :level and tenant = name
-        order by tenant, seq limit 1
-    )) from tenants
+    select min((select ready_at from {_LEVEL} and tenant = name order by tenant, seq limit 1))
+    from tenants
 """
 LONGEST_LINES = """
     select order_key from (
@@ -95,7 +90,7 @@ HEAD = f"""
 """
 NAMES = """
     with recursive names (name) as (
-        select cast('' as text)
+        select (select queue from ferryq_{rows} order by queue limit 1)
         union all
         select (select queue from ferryq_{rows} and queue > name order by queue limit 1)
         from names where name is not null
