@@ -1,0 +1,1 @@
+"""A ledger, run by processes that keep being killed, and then audited."""

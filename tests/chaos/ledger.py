@@ -1,0 +1,169 @@
+"""The application under test: each transfer moves money and sends a receipt."""
+
+import itertools
+import logging
+import random
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from enum import IntEnum
+
+import psycopg
+
+import ferryq
+from tests.support import databases
+
+GROUP = 50
+"""How many transfers a sender sends in one style."""
+STYLES = {"many": 12, "named": 4, "joined": 3, "singly": 1}
+REJECTED_EVERY, FAILS_ONCE_EVERY, FAILS_ALWAYS_EVERY = 1999, 2503, 4999
+
+
+class Status(IntEnum):
+    UNSENT = 0
+    IN_DOUBT = 1
+    """The send began and never returned, so it may take effect once or not at all."""
+    ACCEPTED = 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    database: str
+    broker: str | None = None
+    messages: int = 5000
+    """How many transfers must be accepted. Their receipts are as many messages again."""
+    kills: int = 20
+    """How many must land in mid-work. Some more land on processes that are starting."""
+    freezes: int = 0
+    seed: int = 1
+    lease: float = 1.0
+    senders: int = 2
+    workers: int = 2
+    prepare_worker: Callable[[], None] | None = None
+    """Called first in each worker process."""
+
+    @property
+    def accounts(self):
+        return self.messages
+
+    def transfer(self, number):
+        """Its source, target and amount, which the audit can work out again."""
+        noise = zlib.crc32(f"{self.seed} {number}".encode())
+        source = noise % self.accounts
+        return source, (source + 1 + (noise >> 20) % 97) % self.accounts, 1 + number % 1000
+
+    def style(self, group):
+        return random.Random(f"{self.seed} {group}").choices([*STYLES], STYLES.values())[0]
+
+
+def must_fail(number):
+    return (number + 1) % REJECTED_EVERY == 0 or (number + 1) % FAILS_ALWAYS_EVERY == 0
+
+
+def create_tables(settings):
+    # No unique keys on what handlers insert: a repeat must show, not be stopped.
+    for statement in (
+        "create table accounts (id integer primary key, balance bigint not null)",
+        "create table entries (number integer not null)",
+        "create table receipts (number integer not null)",
+        "create table joined_groups (first integer not null)",
+        "with recursive ids (id) as (select 0 union all select id + 1 from ids "
+        f"where id < {settings.accounts - 1}) insert into accounts select id, 0 from ids",
+    ):
+        databases.execute(settings.database, statement)
+
+
+def open_queues(settings):
+    app = ferryq.App(settings.database, broker=settings.broker)
+    options = {"lease": settings.lease, "attempts": 4, "retry_delay": 0.05}
+    return app, app.queue("transfers", **options), app.queue("receipts", **options)
+
+
+def work(settings, activity):
+    """A worker process. `activity` counts the calls of its handlers."""
+    logging.getLogger("ferryq").setLevel(logging.ERROR)
+    if settings.prepare_worker:
+        settings.prepare_worker()
+    app, transfers, receipts = open_queues(settings)
+    move, enter, file = (
+        databases.with_placeholders(settings.database, statement)
+        for statement in (
+            "update accounts set balance = balance + case id when ? then ? else ? end "
+            "where id in (?, ?)",
+            "insert into entries values (?)",
+            "insert into receipts values (?)",
+        )
+    )
+
+    @transfers.transacted(concurrent=True)
+    def transfer(message, tx):
+        activity.value += 1
+        number, source, target, amount = message.body
+        tx.execute(move, [source, -amount, amount, source, target])
+        tx.execute(enter, [number])
+        receipts.send(number)
+        # Failures come last, so that there is something to undo.
+        if (number + 1) % REJECTED_EVERY == 0:
+            raise ferryq.Reject("the transfer looks fraudulent")
+        if must_fail(number) or ((number + 1) % FAILS_ONCE_EVERY == 0 and message.attempt == 1):
+            raise RuntimeError("the transfer failed")
+
+    @receipts.transacted_many()
+    def file_receipts(messages, tx):
+        activity.value += 1
+        tx.cursor().executemany(file, [[message.body] for message in messages])
+
+    app.worker(concurrency=2).run()
+
+
+def send(settings, activity, lane, statuses, released):
+    """A sender process. It carries on from wherever its predecessor in `lane` was killed."""
+    app, transfers, _ = open_queues(settings)
+    statuses = memoryview(statuses).cast("B")
+    join = databases.with_placeholders(settings.database, "insert into joined_groups values (?)")
+
+    def body(number):
+        return [number, *settings.transfer(number)]
+
+    def many(numbers):
+        transfers.send_many(map(body, numbers), priority=numbers[0] // GROUP % 3)
+
+    def named(numbers):
+        transfers.send_many(ferryq.Outgoing(body(n), id=f"transfer-{n}") for n in numbers)
+
+    def joined(numbers):
+        with app.transaction() as tx:
+            tx.execute(join, [numbers[0]])
+            for number in numbers:
+                transfers.send(body(number), tx=tx)
+
+    def singly(numbers):
+        transfers.send(body(numbers[0]), delay=numbers[0] % 2 * 0.05)
+
+    def attempt(how, numbers):
+        place = slice(numbers.start, numbers.stop)
+        statuses[place] = bytes([Status.IN_DOUBT]) * len(numbers)
+        activity.value += 1
+        with suppress(ferryq.Unavailable, ferryq.CommitUnknown, psycopg.OperationalError):
+            how(numbers)
+            statuses[place] = bytes([Status.ACCEPTED]) * len(numbers)
+
+    with closing(app):
+        for group in itertools.count(lane, settings.senders):
+            numbers = range(group * GROUP, (group + 1) * GROUP)
+            while numbers.stop > released.value:
+                time.sleep(0.002)
+            if statuses[numbers[-1]] == Status.ACCEPTED:
+                continue
+            match settings.style(group):
+                case "named":  # Ids make it safe to send again whatever is in doubt.
+                    while statuses[numbers[-1]] != Status.ACCEPTED:
+                        attempt(named, numbers)
+                case "singly":
+                    for number in numbers:
+                        if statuses[number] == Status.UNSENT:
+                            attempt(singly, range(number, number + 1))
+                case style if statuses[numbers[0]] == Status.UNSENT:
+                    attempt({"many": many, "joined": joined}[style], numbers)
