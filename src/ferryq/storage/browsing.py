@@ -14,9 +14,9 @@ PAGE_BYTES = 16 * 1024 * 1024
 IN_STATE = {
     State.READY: "queue = :queue and state = 0",
     State.RUNNING: "queue = :queue and claim is not null",
-    State.DELAYED: "queue = :queue and state = 2 and state > 1",
-    State.BLOCKED: "queue = :queue and state = 3 and state > 1",
-    State.DEAD: "queue = :queue and state = 4 and state > 1",
+    State.DELAYED: "queue = :queue and state = 2 and state not in (0, 1)",
+    State.BLOCKED: "queue = :queue and state = 3 and state not in (0, 1)",
+    State.DEAD: "queue = :queue and state = 4 and state not in (0, 1)",
 }
 
 

@@ -1,5 +1,7 @@
 """Replies: written with the request's settlement, and kept for an hour."""
 
+from msgspec.structs import asdict
+
 from ferryq.storage.link import Link
 from ferryq.storage.rings import Ring
 from ferryq.storage.rows import FAILED_REPLY, Reply
@@ -22,13 +24,9 @@ def failure(token: str, reason: str) -> Reply:
 def store(link: Link, replies: list[Reply]) -> None:
     if not replies:
         return
-    until = link.database.now() + KEPT_FOR
+    now = link.database.now()
     link.run_many(
-        STORE,
-        [
-            {"token": r.token, "until": until, "outcome": r.outcome, "value": r.value}
-            for r in replies
-        ],
+        STORE, [asdict(reply) | {"until": now + (reply.kept_for or KEPT_FOR)} for reply in replies]
     )
     tokens = [reply.token for reply in replies] if len(replies) <= MOST_RINGS else [""]
     link.rings.update(Ring("reply", token) for token in tokens)

@@ -23,6 +23,7 @@ class Extras(Struct, omit_defaults=True):
     raw: bool = False
     session: str | None = None
     reply_to: str | None = None
+    reply_kept_for: float | None = None
     progress: Raw = Raw()
     trace: dict[str, str] = {}
 
@@ -126,6 +127,7 @@ class Reply(Struct):
     token: str
     outcome: int
     value: bytes
+    kept_for: float | None = None
 
 
 JSON_REPLY, RAW_REPLY, FAILED_REPLY = range(3)

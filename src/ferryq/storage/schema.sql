@@ -32,7 +32,8 @@ create table ferryq_messages (
 -- Every index is partial, so a plain message is only ever in one: ready, then claimed.
 create index ferryq_ready on ferryq_messages (queue, priority, tenant, seq) where state = 0;
 create index ferryq_claimed on ferryq_messages (claim) where claim is not null;
-create index ferryq_waiting on ferryq_messages (queue, state, ready_at, seq) where state > 1;
+create index ferryq_waiting on ferryq_messages (queue, state, ready_at, seq)
+    where state not in (0, 1);
 create index ferryq_named on ferryq_messages (queue, id) where id is not null;
 create index ferryq_sessions on ferryq_messages (queue) where parts is not null;
 create index ferryq_expiring on ferryq_messages (expires_at) where expires_at is not null;

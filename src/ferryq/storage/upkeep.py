@@ -20,7 +20,8 @@ def _first(column: str, rows: str) -> str:
 
 def _next_due(queue: str) -> str:
     # SQLite uses a partial index only when the query repeats its condition.
-    return _first("ready_at", f"ferryq_messages where queue = {queue} and state = 2 and state > 1")
+    delayed = f"queue = {queue} and state = 2 and state not in (0, 1)"
+    return _first("ready_at", f"ferryq_messages where {delayed}")
 
 
 EXPIRING = "ferryq_messages where expires_at <= :now and claim is null"
@@ -40,7 +41,7 @@ PULSE = f"""
 """
 PROMOTE = """
     select seq from ferryq_messages
-    where queue = :queue and state = 2 and state > 1 and ready_at <= :now
+    where queue = :queue and state = 2 and state not in (0, 1) and ready_at <= :now
     order by ready_at limit :step for update skip locked
 """
 

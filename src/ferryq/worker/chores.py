@@ -20,7 +20,6 @@ from ferryq.worker.keeper import Keeper
 from ferryq.worker.pool import Pool
 
 PULSE_EVERY = 1.02
-HISTORY_EVERY = 5.0
 SWEEP_SPACING = 0.02
 # After an outage every lease has lapsed. Live workers get this long to renew theirs.
 RECONNECT_GRACE = 5.0
@@ -37,12 +36,13 @@ class Chores:
         self._queues = list(desk.plan.queues)
         self._keeper: Keeper | None = None
         self._pulse_at = self._recover_from = 0.0
-        self._history_at = monotonic() + HISTORY_EVERY
+        self._history_at = monotonic() + history.WRITTEN_EVERY
         self._sweep_at: float | None = None
         self._lapsed: list[int] = []
         self._due: dict[str, float] = {}
         self._ticks = {name: 0.0 for name, queue in desk.plan.queues.items() if queue.timer}
         self._registered = False
+        self._described: dict[str, object] = {}
         self._outdated = True
 
     @property
@@ -76,7 +76,8 @@ class Chores:
         if not self._registered:
             if not self._desk.may_write():
                 return
-            self._source.join(self._details())
+            self._described = self._details()
+            self._source.join(self._described)
             self._registered = True
         if self._outdated:
             declarations = self._store.declarations()
@@ -167,7 +168,7 @@ class Chores:
             self._desk.wake_in(self._sweep_at - monotonic())
 
     def store_history(self) -> None:
-        self._history_at = monotonic() + HISTORY_EVERY
+        self._history_at = monotonic() + history.WRITTEN_EVERY
         if activities := self._desk.meter.activities:
             for feed in (feed for pool in self._pools for feed in pool.feeds.values()):
                 if feed.name in activities:
@@ -175,8 +176,9 @@ class Chores:
             with self._source.transaction(UNSYNCED) as link:
                 history.store(link, activities)
             activities.clear()
-            if self._registered:
-                self._source.describe(self._details())
+        if self._registered and (details := self._details()) != self._described:
+            self._source.describe(details)
+            self._described = details
 
     def _details(self) -> dict[str, object]:
         pools = [

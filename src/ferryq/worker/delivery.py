@@ -69,8 +69,9 @@ def replies(row: Row, result: Any) -> list[Reply]:
             f"the handler returned a {type(result).__name__}, whose work has not run; "
             "do the work before returning, or declare a plain handler with `async def`"
         )
-    if row.extras is None or not (token := Extras.unpack(row.extras).reply_to):
+    extras = Extras.unpack(row.extras)
+    if not (token := extras.reply_to):
         return []
     if isinstance(result, bodies.RAW):
-        return [Reply(token, RAW_REPLY, bodies.raw(result, "the reply"))]
-    return [Reply(token, JSON_REPLY, bodies.encode(result, "the reply"))]
+        return [Reply(token, RAW_REPLY, bodies.raw(result, "the reply"), extras.reply_kept_for)]
+    return [Reply(token, JSON_REPLY, bodies.encode(result, "the reply"), extras.reply_kept_for)]

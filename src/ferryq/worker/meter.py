@@ -52,8 +52,10 @@ class Meter:
             rows = [row for row in rows for _ in range(row.parts or 1)]
         self.report.handled += len(rows)
         for priority, group in groupby(rows, attrgetter("priority")):
-            waits = sorted([now - row.ready_at for row in group])
+            same = list(group)
+            waits = sorted([now - row.ready_at for row in same])
             activity = self.activities[queue].of(priority)
+            activity.count_sent([row.sent_at for row in same])
             activity.handled += len(waits)
             _add_to_histogram(activity.waits, waits)
             if target := target_for(self._queues[queue].targets, priority):
