@@ -1,4 +1,20 @@
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import ExitStack, closing
+
 import pytest
+
+import ferryq
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "needs(*features): what the test needs and a broker may lack: cancel, reprioritize, "
+        "order_key, session, tenant, topics, or database (to be the only place messages are kept)",
+    )
 
 
 class Ledger:
@@ -45,3 +61,65 @@ def advance(app):
         app.store.database.skew.seconds += seconds
 
     return by
+
+
+@pytest.fixture
+def another_app(database):
+    """Makes apps that share nothing with `app` but its database, as another process's would."""
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(closing(ferryq.App(database, **options)))
+
+
+@pytest.fixture
+def spawn(database, tmp_path):
+    """Starts a Python process in which `app` and `orders` are already declared."""
+    processes = []
+
+    def start(code):
+        opening = "import ferryq\napp = ferryq.App()\norders = app.queue('orders')\n"
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", opening + textwrap.dedent(code)],
+            cwd=tmp_path,
+            env=os.environ | {"FERRYQ_DATABASE": database},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def seen():
+    """The bodies that `note` was given, in order."""
+    return []
+
+
+@pytest.fixture
+def note(seen):
+    """A handler, of the plain or the transacted form."""
+    return lambda message, tx=None: seen.append(message.body)
+
+
+@pytest.fixture
+def write(ledger):
+    """A transacted handler that puts each body in the ledger."""
+    return lambda message, tx: ledger.write(tx, message.body)
+
+
+@pytest.fixture(params=["transacted", "handler"])
+def form(request):
+    """The name of a decorator: `getattr(queue, form)()`."""
+    return request.param
+
+
+@pytest.fixture
+def no_polling(monkeypatch):
+    """Turns off the periodic looks of workers and waiters, so only a wake-up can bring news."""
+    monkeypatch.setattr("ferryq.worker.chores.PULSE_EVERY", 600)
+    monkeypatch.setattr("ferryq.request.LOOK_EVERY", 600)
