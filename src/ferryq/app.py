@@ -15,6 +15,7 @@ from ferryq import limits, planning
 from ferryq.config import Bounds, ConfigFile, Options
 from ferryq.durations import Duration
 from ferryq.errors import ConfigError
+from ferryq.hooks import Hooks
 from ferryq.policy.priority import Priority, level
 from ferryq.queue import Decorator, Function, Queue, QueueOptions
 from ferryq.storage import open_database
@@ -49,6 +50,7 @@ class App:
     ) -> None:
         self.queues: dict[str, Queue] = {}
         self.topics: dict[str, Topic] = {}
+        self.hooks = Hooks()
         self._pools: dict[str, Options] = {}
         self._database, self._broker, self._listen_url = database, broker, listen_url
         self._directory = Path.cwd()
@@ -174,7 +176,7 @@ class App:
 
     def plan(self, pools: Iterable[str] | None, options: Options) -> WorkerPlan:
         planning.check_names(self.config, self.queues)
-        queues = planning.queue_plans(self.queues, self.config)
+        queues = self.hooks.wrapped(planning.queue_plans(self.queues, self.config))
         default = {"concurrency": options["concurrency"]} if "concurrency" in options else {}
         declared = self._pools | {
             planning.DEFAULT_POOL: default | self._pools.get(planning.DEFAULT_POOL, {})
@@ -206,13 +208,20 @@ class App:
     def use(self, database: Location | None) -> Store:
         """Open the app's own database or, in its place, this one."""
         with self._lock:
-            if database or not self._store:
-                store = self._open(database)
+            store = self._store if self._store and not database else self._open(database)
+            if store is not self._store:
+                self.swap(store)
+            return store
+
+    def swap(self, store: Store | None) -> Store | None:
+        """Use this store or, given None, the app's own when next needed. Gives the one before."""
+        with self._lock:
+            if store:
                 for name in {**self.config.queues, **self._declared}:
                     store.catalog.declare(name, self._to_store(name, self._declared.get(name, {})))
-                self._store = store
-                vars(self).pop("replies", None)
-            return self._store
+            before, self._store = self._store, store
+            vars(self).pop("replies", None)
+            return before
 
     def _open(self, override: Location | None) -> Store:
         file = self.config
