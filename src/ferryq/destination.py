@@ -3,10 +3,11 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from ferryq import config, limits
+from ferryq import config, hooks, limits
 from ferryq.errors import InvalidMessage
 from ferryq.letters import Letter, letters
 from ferryq.outgoing import SendOptions, all_drafted, drafted, with_extras, with_options
@@ -42,21 +43,20 @@ class Destination:
 
     async def asend(self, body: Any, *, tx: Any = None, **options: Unpack[SendOptions]) -> str:
         """`send`, without blocking the event loop."""
-        import asyncio
-
-        draft = drafted(body, options)
-        if tx is not None and self.app.store.database.single_writer:
-            # The caller's sqlite3 connection may be tied to this thread.
-            return self._send(draft, tx)
-        return await asyncio.to_thread(self._send, draft, tx)
+        return await hooks.joining(tx, partial(self._send, drafted(body, options)))
 
     def send_many(
         self, items: Iterable[Any], *, tx: Any = None, **options: Unpack[SendOptions]
     ) -> Sent:
         """Send bodies or `Outgoing` items: all of them or none, in bounded memory."""
-        store = self.app.store
-        with Spool(all_drafted(items, with_options(Draft(b""), options))) as spool:
-            return Sent(*store.send_many(self.name, spool, tx))
+        drafts = all_drafted(items, with_options(Draft(b""), options))
+        store, tracer = self.app.store, self.app.hooks.tracer
+
+        def write(drafts: Iterable[Draft]) -> Sent:
+            with Spool(drafts) as spool:
+                return Sent(*store.send_many(self.name, spool, hooks.driver_connection(tx)))
+
+        return tracer.send_many(self.name, drafts, write) if tracer else write(drafts)
 
     def session(self, name: str, *, tx: Any = None, **options: Unpack[SendOptions]) -> Session:
         """Messages that are sent together, go to one consumer in order, and commit as one."""
@@ -78,6 +78,10 @@ class Destination:
         return Request(id, token, self.app.replies)
 
     def _send(self, draft: Draft, tx: Any) -> str:
+        if tx is not None:
+            tx = hooks.driver_connection(tx)
+        if tracer := self.app.hooks.tracer:
+            return tracer.send(self.name, draft, partial(self.app.store.send, self.name, tx=tx))
         return self.app.store.send(self.name, draft, tx)
 
     def stats(self) -> Stats:
@@ -97,6 +101,8 @@ class Destination:
         """`peek`, read a page at a time."""
         if state not in STATES:
             raise config.unknown("state", state, STATES)
+        if state in ("ready", "running"):
+            self.app.store.require("peek")
         with self.app.store.reading() as link:
             rows = browsing.listed(link, self.name, STATES[state], limit)
             yield from islice((letter for row in rows for letter in letters(row)), limit)
@@ -105,6 +111,8 @@ class Destination:
         """The message with this id, in whatever state."""
         with self.app.store.reading() as link:
             rows = browsing.find(link, self.name, checked_id(id), locked=False)
+        if not rows:
+            self.app.store.require("find")
         found = [letter for row in rows for letter in letters(row)]
         return next((letter for letter in found if letter.id == id), found[0] if found else None)
 

@@ -32,17 +32,22 @@ class Worker:
         """What it has done so far."""
         return self._dispatcher.report if self._dispatcher else Report()
 
+    @property
+    def busy(self) -> bool:
+        """Whether a handler is running right now."""
+        return bool(self._dispatcher and any(pool.runs for pool in self._dispatcher.pools))
+
     def run(self) -> Report:
         """Work until SIGTERM, Ctrl-C or `stop`. A second signal ends the grace period."""
         with self._stopped_by_signals():
             self._run(self._open(None))
         return self.report
 
-    def stop(self) -> None:
+    def stop(self, grace: float | None = None) -> None:
         """Stop claiming, commit what is done, and release the rest within the grace period."""
         self._stopped = True
         if self._dispatcher:
-            self._dispatcher.stop(self.plan.grace)
+            self._dispatcher.stop(self.plan.grace if grace is None else grace)
 
     def __enter__(self) -> Self:
         self._start(None)
@@ -102,10 +107,8 @@ class Worker:
     @contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:
         def on_signal(number: int, _: object) -> None:
-            if self.signalled and self._dispatcher:
-                self._dispatcher.stop(0)
+            self.stop(0 if self.signalled else None)
             self.signalled = number
-            self.stop()
 
         in_main_thread = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()

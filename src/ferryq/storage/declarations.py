@@ -29,6 +29,10 @@ class Declared(msgspec.Struct, omit_defaults=True, frozen=True):
     unmatched: str = "dead_letter"
     topic: str | None = None
     filter: str | dict[str, Any] | None = None
+    # These three matter only with a broker.
+    levels: dict[str, int] = {}
+    receipt_window: float = 7 * 24 * 3600.0
+    provisioned: str = ""
 
 
 UNDECLARED = Declared()

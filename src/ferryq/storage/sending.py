@@ -71,7 +71,7 @@ def write(
         copies = [Copy(name, draft, source) for source, draft in enumerate(drafts)]
     fresh = copies
     if any(draft.id or draft.parts for draft in drafts):
-        fresh = _without_repeats(link, declarations, copies, drafts)
+        fresh = without_repeats(link, declarations, copies, drafts)
     repeats = len({copy.source for copy in copies} - {copy.source for copy in fresh})
     if is_topic:
         _keep_unmatched(link, declarations, name, [c.draft for c in fresh if c.queue == name])
@@ -91,7 +91,7 @@ def _state(draft: Draft) -> int:
     return BLOCKED if draft.order_key else DELAYED if draft.delay else READY
 
 
-def _without_repeats(
+def without_repeats(
     link: Link, declarations: Declarations, copies: list[Copy], originals: list[Draft]
 ) -> list[Copy]:
     given: dict[str, list[str]] = defaultdict(list)

@@ -46,6 +46,17 @@ class Outdated(StorageError):
     """The worker must register again, or read the declarations again, before it claims."""
 
 
+@dataclass(frozen=True)
+class Interest:
+    """What a worker takes of one queue, for a source that must receive before it is asked."""
+
+    kinds: Kinds
+    at_once: int
+    """How many messages its slots can be working on."""
+    priorities: Callable[[], frozenset[int]]
+    """Those that it serves just now."""
+
+
 @dataclass
 class Outcomes:
     """How some claimed rows of one queue ended, outside a batch's own commit."""
@@ -68,6 +79,7 @@ class Source:
         """That of the declarations which the worker is following."""
         self.rung: Callable[[set[Ring]], None] = lambda _: None
         """Told of this worker's own rings, which its bell may bring late or not at all."""
+        self.interests: Mapping[str, Interest] = {}
         self._numbers = count()
         self._doubtful: list[int] = []
 
@@ -198,6 +210,10 @@ class Source:
                     return self.database.now()
                 due, _ = upkeep.outlook(link, queue) if is_due else (due, False)
         return due
+
+    def exhausted(self) -> bool:
+        """Before a drain ends: whether nothing is on its way that no survey could see."""
+        return True
 
     def mark_alone(self, queue: str, row: Row) -> None:
         """Record that a death from here on is this message's doing."""

@@ -62,7 +62,7 @@ class Store:
         ):
             return id
         with self._indivisibly(link):
-            _, id = sending.write(link, self.catalog.current(link), name, [draft])
+            _, id = self.write(link, self.catalog.current(link), name, [draft])
         return id or ""
 
     def send_many(self, name: str, chunks: Iterable[list[Draft]], tx: Any) -> tuple[int, int]:
@@ -75,10 +75,25 @@ class Store:
                 declarations = self.catalog.current(link)
                 for chunk in chunks:
                     total += len(chunk)
-                    repeats += sending.write(link, declarations, name, chunk)[0]
+                    repeats += self.write(link, declarations, name, chunk)[0]
             return total - repeats, repeats
 
         return self._through(tx, write)
+
+    def write(
+        self, link: Link, declarations: Declarations, name: str, drafts: list[Draft]
+    ) -> tuple[int, str | None]:
+        """Gives the number of duplicates, and the id if there is one draft."""
+        return sending.write(link, declarations, name, drafts)
+
+    def committed(self) -> None:
+        """After the commit of `app.transaction()`."""
+
+    def require(self, feature: str) -> None:
+        """Refuse by name what this store cannot support."""
+
+    def forget(self, subscription: str) -> None:
+        """Before a subscription is removed from the declarations."""
 
     def _indivisibly(self, link: Link) -> AbstractContextManager[None]:
         # On PostgreSQL an error ends the whole transaction anyway, and savepoints are costly.

@@ -15,7 +15,7 @@ from ferryq.policy.shares import Shares
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Busy
 from ferryq.storage.rings import Ring
-from ferryq.storage.source import Outdated
+from ferryq.storage.source import Interest, Outdated
 from ferryq.storage.store import Store
 from ferryq.worker.chores import Chores
 from ferryq.worker.desk import Desk
@@ -49,6 +49,7 @@ class Dispatcher:
             pool.batch_ended = partial(self._writer.spend, pool)
             for feed in pool.feeds.values():
                 self._feeds[feed.name].append((pool, feed))
+        desk.source.interests = {name: _interest(feeds) for name, feeds in self._feeds.items()}
         self._chores = Chores(desk, store, self.pools, self._follow)
         self._give_up_at = float("inf")
         self._outage_since: float | None = None
@@ -258,7 +259,8 @@ class Dispatcher:
             self._chores.pulse_now()
             desk.wake_in(0)
             return False
-        return True
+        desk.wake_in(0.02)
+        return desk.source.exhausted()
 
     def _wind_down(self) -> bool:
         desk, running = self._desk, list(self._runs())
@@ -282,6 +284,23 @@ class Dispatcher:
     def _close(self) -> None:
         self._chores.stop()
         self._desk.close()
+
+
+def _interest(feeds: list[tuple[Pool, Feed]]) -> Interest:
+    def at_once(feed: Feed, slots: int) -> int:
+        rules = feed.batching.rules
+        batch = 1000 if rules.batch == "auto" else rules.batch
+        return max(slots, feed.has_batches * batch * (slots if rules.concurrent else 1))
+
+    def priorities() -> frozenset[int]:
+        return frozenset[int]().union(*(feed.allowed for pool, feed in feeds if pool.is_open))
+
+    handlers = feeds[0][1].queue.handlers
+    return Interest(
+        None if None in handlers else [*filter(None, handlers)],
+        sum(at_once(feed, pool.plan.concurrency.most) for pool, feed in feeds),
+        priorities,
+    )
 
 
 def _batching(queue: QueuePlan) -> Batching:
