@@ -48,6 +48,12 @@ class Stats(Counts):
     estimated: bool = False
     """Whether there were too many messages to count, so that the large figures are estimates."""
 
+    @property
+    def backlog(self) -> int:
+        """The work that more workers could share: what is running, or ready and not paused."""
+        held_back = sum(it.ready for level, it in self.by_priority.items() if level in self.paused)
+        return self.ready + self.running - held_back
+
     @classmethod
     def of(
         cls,

@@ -59,7 +59,7 @@ COUNTS = f"""
     select queue, {SHOWN_AS}, priority, count(*), min(ready_at), null
     from each(:waiting) run cross join ferryq_messages
     where queue = substr(run.value, 9) and state = cast(substr(run.value, 7, 1) as smallint)
-        and state > 1
+        and state not in (0, 1)
     group by 1, 2, 3
     union all
     select queue, {SHOWN_AS}, priority, sum(parts - 1), null, null from ferryq_messages
@@ -78,8 +78,8 @@ OLDEST_OF_TENANTS = f"""
 """
 LONGEST_LINES = """
     select order_key from (
-        select order_key from ferryq_messages where queue = :queue and state = 3 and state > 1
-        order by ready_at limit :few
+        select order_key from ferryq_messages
+        where queue = :queue and state = 3 and state not in (0, 1) order by ready_at limit :few
     ) blocked group by order_key order by count(*) desc, order_key limit :most
 """
 _LINE = "ferryq_messages where queue = :queue and order_key = :key and state + 0 <> 4"
@@ -151,6 +151,7 @@ def census(link: Link, queues: list[str]) -> Iterator[dict[str, Tally]]:
 
 def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
     tallies = {queue: Tally() for queue in queues}
+    queues = list(tallies)
     with sampling.by_index(link):
         skipped = _too_long(_sampled_runs(link, set(queues)))
         waiting = [f"state {state} {queue}" for queue in queues for state in (2, 3, 4)]
@@ -180,23 +181,19 @@ def _sampled_runs(link: Link, queues: set[str]) -> dict[str, Run]:
         return {}
     seqs, scale = sampling.sample(link, keys)
     runs: dict[str, Run] = {}
-
-    def note(run: str, met: int, cost: int, messages: int, since: float | None) -> None:
-        noted = runs.setdefault(f"{run} {queue}", Run(queue))
-        noted.met += met
-        noted.cost += met * scale * cost
-        noted.findings.append((shown, level, round(messages * scale), since))
-
     rows = link.rows(SAMPLED, seqs=seqs, now=link.database.now())
     for queue, state, shown, level, met, sessions, extra, since in rows:
         if queue not in queues:
             continue
-        if state == State.READY:
-            note(f"level {level}", met, 1, met, since)
-        else:
-            note(f"state {state}", met, ROW_COST, met, since)
-        if sessions:
-            note("sessions", sessions, ROW_COST, int(extra), None)
+        name, cost = (f"level {level}", 1) if state == State.READY else (f"state {state}", ROW_COST)
+        for part, found, row_cost, messages in (
+            (name, met, cost, met),
+            ("sessions", sessions, ROW_COST, int(extra or 0)),
+        ):
+            run = runs.setdefault(f"{part} {queue}", Run(queue))
+            run.met += found
+            run.cost += found * scale * row_cost
+            run.findings.append((shown, level, round(messages * scale), since))
     return runs
 
 
@@ -237,7 +234,7 @@ def _why(state: int, due_in: float, attempts: int, reason: str | None) -> str:
 
 def queue_names(link: Link) -> list[str]:
     """Every queue that holds a message, has a declaration or was lately worked on."""
-    held = ("messages where state = 0", "messages where state > 1", "history where true")
+    held = ("messages where state = 0", "messages where state not in (0, 1)", "history where true")
     queries = [
         "select name from ferryq_declarations",
         "select queue from ferryq_messages where claim > -1",

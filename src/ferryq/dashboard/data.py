@@ -1,0 +1,44 @@
+"""What programs read: the charts' script, Prometheus, autoscalers and health probes."""
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from ferryq import insight
+from ferryq.dashboard import asked
+from ferryq.errors import ConfigError, StorageError
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+def overview(request: Request) -> Response:
+    return _json(insight.overview(asked.app(request)))
+
+
+def timeline(request: Request) -> Response:
+    queue = asked.queue(request)
+    return _json(insight.timeline(queue.app, queue.name, request.query_params.get("span", "1h")))
+
+
+def backlog(request: Request) -> Response:
+    return _json(insight.backlog(asked.app(request), request.query_params.getlist("queue")))
+
+
+def metrics(request: Request) -> Response:
+    try:
+        from ferryq.integrations import prometheus
+    except ConfigError as error:
+        raise HTTPException(501, str(error)) from None
+    return Response(prometheus.exposition(asked.app(request)), media_type=prometheus.CONTENT_TYPE)
+
+
+def health(request: Request) -> Response:
+    """Anyone may ask, so the answer names no database."""
+    try:
+        asked.app(request).store.declarations()
+    except StorageError:
+        return PlainTextResponse("the database cannot be read\n", 503)
+    return PlainTextResponse("ok\n")

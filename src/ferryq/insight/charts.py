@@ -1,0 +1,123 @@
+"""One queue over time.
+
+Nobody records depth as it changes. It is worked out backwards from what the queue holds now, what
+has arrived and what has left, so it is known also for the times when no worker ran.
+"""
+
+from collections import defaultdict
+from itertools import accumulate
+
+from msgspec import Struct
+
+from ferryq import stats
+from ferryq.app import App
+from ferryq.durations import Duration, seconds
+from ferryq.errors import ConfigError
+from ferryq.insight.waits import percentile
+from ferryq.policy.targets import target_for
+from ferryq.storage import history, sampling
+from ferryq.storage.history import DETAILED_FOR, MINUTE, WRITTEN_EVERY, Activity, Record
+
+STEPS = (10, 15, 60, 300, 900)
+MOST_POINTS = 100
+
+Series = list[float | None]
+
+
+class PriorityTimeline(Struct):
+    priority: int
+    target: float | None
+    depth: list[int]
+    """Messages that are ready, delayed or running."""
+    arrival_rate: Series
+    handling_rate: Series
+    failure_rate: Series
+    """Retries and new dead letters."""
+    wait_p95: Series
+
+
+class Timeline(Struct):
+    times: list[float]
+    """When each period ends. The last is now; it is unfinished, and so has no rates."""
+    step: int
+    priorities: list[PriorityTimeline]
+    messages_per_commit: Series
+
+
+def timeline(app: App, queue: str, span: Duration = "1h") -> Timeline:
+    length = seconds(span, "span")
+    if not MINUTE <= length <= history.KEPT_FOR:
+        raise ConfigError(f"span must be from a minute to a day, not {span!r:.60}")
+    finest = MINUTE if length > DETAILED_FOR else 0
+    step = next(s for s in STEPS if s >= max(finest, length / MOST_POINTS))
+    with app.store.reading() as link, sampling.by_index(link):
+        holds = stats.read(app.store, link, [queue])[queue]
+        targets = app.store.catalog.current(link)[queue].targets
+        now = link.database.now()
+        periods = _Periods((now - length) // step * step, step, now)
+        records = history.read(link, queue, periods.start)
+        stored = sampling.arrivals(link, periods.start, step)
+
+    by_period: list[list[Activity]] = [[] for _ in range(periods.count)]
+    for ended_at, activity in records:
+        by_period[periods.of(ended_at)].append(activity)
+    totals = [Activity.total(activities) for activities in by_period]
+    arrived: defaultdict[int, list[float]] = defaultdict(periods.zeros)
+    for name, level, period, messages in stored:
+        if name == queue:
+            arrived[level][min(period, periods.count - 1)] += messages
+
+    def of_priority(level: int) -> PriorityTimeline:
+        done, counts = [total.of(level) for total in totals], holds.by_priority[level]
+        sent, handled = arrived[level], _handled(records, level, periods)
+        for second, count in (item for each in done for item in each.sent.items()):
+            if second >= periods.start:
+                sent[periods.of(second)] += count
+        growth = [came - went - it.dead for came, went, it in zip(sent, handled, done, strict=True)]
+        depth = counts.ready + counts.delayed + counts.running
+        earlier = accumulate((-grew for grew in reversed(growth[1:])), initial=float(depth))
+        return PriorityTimeline(
+            priority=level,
+            target=target_for(targets, level),
+            depth=[max(0, round(each)) for each in earlier][::-1],
+            arrival_rate=periods.rates(sent),
+            handling_rate=periods.rates(handled),
+            failure_rate=periods.rates([each.retried + each.dead for each in done]),
+            wait_p95=[percentile(each.waits, 0.95) for each in done],
+        )
+
+    levels = {*holds.by_priority, *(level for total in totals for level in total.priorities)}
+    return Timeline(
+        times=[min(now, periods.start + step * (n + 1)) for n in range(periods.count)],
+        step=step,
+        priorities=[of_priority(level) for level in sorted(levels, reverse=True)],
+        messages_per_commit=[it.committed / it.commits if it.commits else None for it in totals],
+    )
+
+
+class _Periods:
+    def __init__(self, start: float, step: int, now: float) -> None:
+        self.start, self.step, self._now = start, step, now
+        self.count = int((now - start) // step) + 1
+
+    def of(self, moment: float) -> int:
+        return max(0, min(int((moment - self.start) // self.step), self.count - 1))
+
+    def zeros(self) -> list[float]:
+        return [0.0] * self.count
+
+    def rates(self, counts: list[float]) -> Series:
+        """Only for the periods that every worker has reported on."""
+        reported = self.of(self._now - WRITTEN_EVERY)
+        return [count / self.step if n < reported else None for n, count in enumerate(counts)]
+
+
+def _handled(records: list[Record], level: int, periods: _Periods) -> list[float]:
+    """A record that straddles two periods is shared, or steady work would look uneven."""
+    handled = periods.zeros()
+    for ended_at, activity in records:
+        if done := activity.priorities.get(level):
+            share = min(1.0, ended_at % periods.step / WRITTEN_EVERY)
+            handled[periods.of(ended_at)] += done.handled * share
+            handled[periods.of(ended_at - WRITTEN_EVERY)] += done.handled * (1 - share)
+    return handled
