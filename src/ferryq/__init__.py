@@ -1,5 +1,7 @@
 """A durable priority queue that handles many messages in one database transaction."""
 
+from typing import TYPE_CHECKING, Any
+
 from ferryq.app import App
 from ferryq.errors import (
     CommitUnknown,
@@ -19,6 +21,9 @@ from ferryq.outgoing import Outgoing
 from ferryq.queue import Queue
 from ferryq.topic import Topic
 
+if TYPE_CHECKING:
+    from ferryq.brokers import ServiceBus
+
 __all__ = [
     "App",
     "CommitUnknown",
@@ -32,8 +37,18 @@ __all__ = [
     "Reject",
     "RequestFailed",
     "Retry",
+    "ServiceBus",
     "StorageError",
     "Topic",
     "TransactionError",
     "Unavailable",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Only those who use a broker pay for importing its code."""
+    if name == "ServiceBus":
+        from ferryq.brokers import ServiceBus
+
+        return ServiceBus
+    raise AttributeError(f"module 'ferryq' has no attribute {name!r}")

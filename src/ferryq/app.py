@@ -27,6 +27,7 @@ from ferryq.topic import Topic
 from ferryq.worker.handlers import Timer, WorkerPlan
 
 if TYPE_CHECKING:
+    from ferryq.brokers import ServiceBus
     from ferryq.request import ReplyListener
     from ferryq.running import Worker
     from ferryq.worker.meter import Report
@@ -44,7 +45,7 @@ class App:
         self,
         database: Location | None = None,
         *,
-        broker: Any = None,
+        broker: "str | ServiceBus | None" = None,
         config: Location | None = None,
         listen_url: str | None = None,
     ) -> None:
@@ -66,12 +67,18 @@ class App:
         name = limits.checked_name(name, "a queue's name", ConfigError)
         return self.declare(name, settings.checked(options, settings.QUEUE))
 
-    def topic(self, name: str, *, unmatched: Literal["dead_letter", "drop"] | None = None) -> Topic:
+    def topic(
+        self,
+        name: str,
+        *,
+        unmatched: Literal["dead_letter", "drop"] | None = None,
+        levels: Mapping[str, Priority] | None = None,
+    ) -> Topic:
         """The topic with this name. By default what matches nothing is kept as a dead letter."""
         name = limits.checked_name(name, "a topic's name", ConfigError)
         if name in self.queues:
             raise ConfigError(f"{name!r} is already a queue; give the topic another name")
-        options = settings.checked({"unmatched": unmatched}, settings.TOPIC)
+        options = settings.checked({"unmatched": unmatched, "levels": levels}, settings.TOPIC)
         self._remember(name, options | {"is_topic": True})
         return self.topics.setdefault(name, Topic(self, name))
 
@@ -143,6 +150,7 @@ class App:
             nullcontext() if nested else lending(link),
         ):
             yield link.connection
+        self.store.committed()
 
     def drain(self, concurrency: int = 1) -> "Report":
         """Handle messages until none is ready."""
@@ -166,6 +174,18 @@ class App:
 
         options = settings.checked({"concurrency": concurrency, "grace": grace}, settings.WORKER)
         return Worker(self.plan(pools, options | self.config.worker), self.store)
+
+    def provision(self) -> list[str]:
+        """Create on the broker what the app declares, and name its entities. Safe to repeat."""
+        from ferryq.brokers.store import BrokerStore
+
+        if not isinstance(store := self.store, BrokerStore):
+            raise ConfigError(
+                "no broker is set, and a database needs no provisioning: pass broker= to App, "
+                "set FERRYQ_BROKER, or put `broker = ...` in ferryq.toml"
+            )
+        layouts = store.provision([*self.queues, *self.topics])
+        return [lane.entity for layout in layouts for lane in layout.lanes()]
 
     def close(self) -> None:
         """Close idle connections. The next use opens new ones."""
@@ -232,7 +252,13 @@ class App:
                 "set FERRYQ_DATABASE, or put `database = ...` in ferryq.toml"
             )
         directory = self._directory if given else file.directory
-        return Store(open_database(location, self._listen_url or file.listen_url, directory))
+        database = open_database(location, self._listen_url or file.listen_url, directory)
+        if not (broker := self._broker or os.environ.get("FERRYQ_BROKER") or file.broker):
+            return Store(database)
+        from ferryq.brokers import open_broker
+        from ferryq.brokers.store import BrokerStore
+
+        return BrokerStore(database, open_broker(broker))
 
     @cached_property
     def replies(self) -> "ReplyListener":

@@ -148,6 +148,20 @@ def bounds(value: Any, name: str) -> Bounds:
     return Bounds(*value)
 
 
+def _levels(value: Any, name: str) -> dict[str, int]:
+    levels = {_text(key, name): priority.level(it) for key, it in _table(value, name).items()}
+    distinct = len(set(levels.values())) == len(levels) > 0
+    _expect(distinct, name, 'like {"urgent": 50, "normal": 0}, each from its own priority', value)
+    named = all(re.fullmatch("[a-z0-9]{1,20}", level) and level != "all" for level in levels)
+    _expect(named, name, "named in up to 20 lower-case letters or digits, and not 'all'", value)
+    return levels
+
+
+def _receipt_window(value: Any, name: str) -> float:
+    _expect(seconds(value, name) >= 3600, name, "an hour or more, to outlast redelivery", value)
+    return seconds(value, name)
+
+
 def _hours(value: Any, name: str) -> Any:
     from ferryq.policy.hours import Hours
 
@@ -163,6 +177,8 @@ QUEUE: dict[str, Check] = {
     "rate": _rate,
     "priority_rules": _rules,
     "dedupe_window": seconds,
+    "levels": _levels,
+    "receipt_window": _receipt_window,
 }
 BATCHING: dict[str, Check] = {
     "batch": _batch,
@@ -178,8 +194,9 @@ POOL: dict[str, Check] = {
     "concurrency": bounds,
     "hours": _hours,
 }
-TOPIC: dict[str, Check] = {"unmatched": _choice("dead_letter", "drop")}
-SUBSCRIPTION: dict[str, Check] = QUEUE | {"filter": _filter}
+TOPIC: dict[str, Check] = {"unmatched": _choice("dead_letter", "drop"), "levels": _levels}
+# A subscription has the levels of its topic.
+SUBSCRIPTION = {name: QUEUE[name] for name in QUEUE if name != "levels"} | {"filter": _filter}
 WORKER: dict[str, Check] = {"concurrency": bounds, "processes": bounds, "grace": seconds}
 
 

@@ -33,6 +33,8 @@ class QueueOptions(TypedDict, total=False):
     rate: str | None
     priority_rules: Mapping[str, Priority] | None
     dedupe_window: Duration
+    levels: Mapping[str, Priority]
+    receipt_window: Duration
 
 
 class BatchOptions(TypedDict, total=False):
@@ -83,11 +85,13 @@ class Queue(Destination):
 
     def cancel(self, id: str) -> bool:
         """Remove a waiting message. False if it is running, dead or gone."""
+        self.app.store.require("cancel")
         with self.app.store.writing() as link:
             return editing.cancel(link, self.name, checked_id(id))
 
     def reprioritize(self, id: str, priority: Priority) -> bool:
         """Change a waiting message's priority. False if it is running, dead or gone."""
+        self.app.store.require("reprioritize")
         with self.app.store.writing() as link:
             return editing.reprioritize(link, self.name, checked_id(id), level(priority))
 

@@ -31,9 +31,10 @@ class Topic(Destination):
     def unsubscribe(self, name: str) -> bool:
         """Remove a subscription and the messages that wait in it. False if there is none."""
         queue, store = self._queue_name(name), self.app.store
+        if store.declarations()[queue].topic != self.name:
+            return False
+        store.forget(queue)
         with store.writing() as link:
-            if store.catalog.current(link)[queue].topic != self.name:
-                return False
             declarations.change(link, {queue: lambda _: None})
             editing.discard_all(link, queue)
         self.app.queues.pop(queue, None)

@@ -1,4 +1,5 @@
 import os
+import types
 import uuid
 from contextlib import ExitStack, closing
 
@@ -6,12 +7,31 @@ import pytest
 
 from ferryq.brokers import open_broker
 from ferryq.brokers.layout import QueueLayout
-from tests.brokers.helpers import Inbox
+from tests.brokers.helpers import Inbox, Recollected
 from tests.support import rabbitmq as rabbit
 from tests.support import servicebus as bus
 from tests.support.requirements import require
 
 REAL_NAMESPACE = os.environ.get("FERRYQ_TEST_SERVICEBUS")
+
+
+class ModuleCopy(pytest.Module):
+    """A copy, because pytest finds the fixtures of any one module object only once."""
+
+    def _getobj(self):
+        original = super()._getobj()
+        copy = types.ModuleType(original.__name__)
+        vars(copy).update(vars(original))
+        return copy
+
+
+def pytest_pycollect_makeitem(collector, obj):
+    if not isinstance(obj, Recollected):
+        return None
+    return [
+        ModuleCopy.from_parent(collector, path=path, nodeid=f"{collector.nodeid}::{path.name}")
+        for path in obj.paths
+    ]
 
 
 @pytest.fixture(scope="session")

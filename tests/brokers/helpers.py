@@ -1,5 +1,6 @@
 import threading
 import uuid
+from dataclasses import dataclass
 
 import msgspec
 
@@ -45,3 +46,10 @@ class Inbox:
             taken += self.take(1)
             self.consumer.complete(taken[-1:])
         return taken
+
+
+@dataclass
+class Recollected:
+    """Test files to collect again, under the fixtures of the module that holds this."""
+
+    paths: list

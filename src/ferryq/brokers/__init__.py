@@ -1,4 +1,4 @@
-"""Transports: they carry messages to and from a broker, and know nothing of the database."""
+"""Brokers. The transports carry envelopes; `store` and `source` join them to the database."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -23,9 +23,16 @@ class Broker(ABC):
     """Connects on first use, and is safe across threads and `fork`."""
 
     name: ClassVar[str]
+    depth_counts_held: ClassVar[bool]
+    """Whether `depth` includes the messages that consumers hold."""
+    refill_seconds: ClassVar[float]
+    """How long after a settlement a lane with a backlog may take to deliver more."""
     unsupported: ClassVar[Mapping[str, str]] = {
         "cancel": "a message cannot be found by its id",
         "reprioritize": "a message cannot be found by its id",
+        "find": "a message cannot be found by its id",
+        "peek": "its ready messages cannot be read without being delivered",
+        "priority_rules on a subscription": "all copies of a send travel at one priority",
         "order_key": "competing consumers take messages in no agreed order",
         "session": "related messages cannot be received as one unit",
         "tenant": "each level is served first in, first out",
@@ -80,12 +87,15 @@ class Broker(ABC):
         """Receive in the background. `on_arrival` runs there, and must not block or raise."""
 
     def depth(self, layout: QueueLayout) -> dict[Lane, int]:
-        """RabbitMQ leaves out the messages that consumers hold; Service Bus counts them."""
         return {lane: self._retry(self._depth, lane) for lane in layout.lanes()}
 
     def delete(self, layout: QueueLayout) -> None:
         """Remove the entities, if they exist, with their messages."""
         self._retry(self._delete, layout)
+
+    def unsubscribe(self, topic: QueueLayout) -> None:
+        """Remove the layout's subscriptions with their messages, and leave its topic."""
+        self.require("topics")
 
     @abstractmethod
     def close(self) -> None:
@@ -133,5 +143,11 @@ class PerProcess(Generic[T]):
         return self._values[pid]
 
 
+class NotProvisioned(StorageError):
+    """The broker lacks an entity."""
+
+
 def not_provisioned(broker: str, entity: str) -> StorageError:
-    return StorageError(f"{broker} has no {entity!r}: create it with `ferryq provision MODULE:APP`")
+    return NotProvisioned(
+        f"{broker} has no {entity!r}: create it with `ferryq provision MODULE:APP`"
+    )

@@ -25,6 +25,8 @@ class Delivery:
     envelope: Envelope
     redelivered: bool
     handle: Any
+    lost: bool = False
+    """Its lock is gone, so the broker will deliver it again."""
 
 
 class Buffer:
@@ -71,15 +73,17 @@ class Buffer:
             self._held -= removed
             self._held_bytes -= sum(len(delivery.envelope.body) for delivery in removed)
 
-    def lose(self, deliveries: Iterable[Delivery]) -> None:
+    def lose(self, deliveries: Sequence[Delivery]) -> None:
         """Stop holding these, waiting or taken: the broker will deliver them again."""
+        for delivery in deliveries:
+            delivery.lost = True
         self.remove(deliveries)
         with self._lock:
             self._waiting = deque(each for each in self._waiting if each in self._held)
 
 
 class Consumer(ABC):
-    """Only `close` blocks. Any thread may call it, in the process that made it."""
+    """Only `catch_up` and `close` block. Any thread may call it, in the process that made it."""
 
     def __init__(
         self, lanes: Iterable[Lane], on_arrival: Callable[[], object], capacity: Capacity
@@ -108,6 +112,9 @@ class Consumer(ABC):
         """Settle in the background. A message whose lock was lost is delivered again."""
         for lane, group in _by_lane(deliveries).items():
             self._complete(lane, group)
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Wait for what the broker has already delivered, if its depth no longer counts that."""
 
     @property
     def trouble(self) -> FerryqError | None:

@@ -2,28 +2,36 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
+from ferryq import limits
 from ferryq.policy import priority
+from ferryq.storage.rows import Extras
 
 STAMP = "ferryq"
 JSON, BYTES = "application/json", "application/octet-stream"
+
+# A stamp that the database could not store is not Ferryq's.
+Name = Annotated[str, msgspec.Meta(max_length=limits.NAME_CHARACTERS, pattern=r"^[^\x00]+$")]
+Level = Annotated[int, msgspec.Meta(ge=priority.LOWEST, le=priority.HIGHEST)]
+Moment = Annotated[float, msgspec.Meta(ge=0, le=2**37)]
 
 
 class Envelope(msgspec.Struct, kw_only=True, omit_defaults=True):
     """`token` names one send, however often it is relayed or delivered. Times are Unix seconds."""
 
-    token: str
-    id: str
-    sent_at: float
+    token: Name
+    id: Name
+    sent_at: Moment
     body: bytes = b""
     is_json: bool = True
-    kind: str | None = None
-    priority: int = 0
+    kind: Name | None = None
+    priority: Level = 0
     properties: dict[str, Any] = {}
     expires_at: float | None = None
+    extras: Extras | None = None
     foreign: bool = False
 
     @property

@@ -1,12 +1,13 @@
 """How queues, topics and priorities map to a broker's entities."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ferryq.errors import ConfigError
 from ferryq.policy.filters import Filter, check
+from ferryq.policy.priority import NAMED
 
 DEFAULT_LEVELS: Mapping[str, int] = {"high": 1, "normal": 0, "low": -100}
 EVERY_PRIORITY = "all"
@@ -50,6 +51,16 @@ class QueueLayout:
     def lanes(self) -> list[Lane]:
         """The most urgent first."""
         return [Lane(self.name, level) for level in self.levels]
+
+    def lanes_for(self, priorities: Iterable[int]) -> list[Lane]:
+        """Those that Ferryq sends any of these priorities to."""
+        levels = set(map(self.level_of, priorities))
+        return [it for it in self.lanes() if levels and it.level in {*levels, EVERY_PRIORITY}]
+
+    def shown_as(self, lane: Lane) -> int:
+        """The priority under which a lane's messages are counted."""
+        usual = (it for it in (NAMED["normal"], *NAMED.values()) if lane in self.lanes_for([it]))
+        return next(usual, self.levels.get(lane.level, 0))
 
 
 @dataclass(frozen=True)

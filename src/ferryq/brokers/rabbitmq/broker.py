@@ -27,6 +27,8 @@ MAX_UNCONFIRMED = 2000
 
 class RabbitMQBroker(Broker):
     name = "RabbitMQ"
+    depth_counts_held = False
+    refill_seconds = 0.1
     unsupported: ClassVar[Mapping[str, str]] = {
         **Broker.unsupported,
         "topics": "its exchanges cannot evaluate SQL filters",

@@ -6,6 +6,7 @@ one past its `consumer_timeout` (30 minutes by default); it is then reopened lik
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import pika
@@ -15,7 +16,7 @@ from ferryq.brokers.base import RECONNECT_SECONDS
 from ferryq.brokers.consumer import Buffer, Capacity, Consumer, Delivery
 from ferryq.brokers.layout import Lane
 from ferryq.brokers.rabbitmq import wire
-from ferryq.brokers.rabbitmq.connection import Connection, connect, translate
+from ferryq.brokers.rabbitmq.connection import Connection, connect, succeed, translate
 from ferryq.errors import StorageError
 
 MAX_PREFETCH = 2000  # a quorum queue serves no more to one consumer
@@ -42,6 +43,10 @@ class RabbitMQConsumer(Consumer):
         self._closing.set()
         self._wake.set()
         self._thread.join()
+
+    def catch_up(self) -> None:
+        for feed in list(self._feeds.values()):
+            feed.connection.ask(feed.echo)
 
     def _complete(self, lane: Lane, deliveries: list[Delivery]) -> None:
         feed = self._feeds[lane]
@@ -93,6 +98,15 @@ class _Feed:
 
     def open(self) -> None:
         self.connection.open_channel(self._on_open, self._on_close)
+
+    def echo(self, answer: "Future[None]") -> None:
+        """A channel answers in order, so its answer to anything comes after its deliveries."""
+        if self._consumer_tag and self._channel.is_open:
+            self._channel.basic_qos(
+                prefetch_count=self._prefetch, callback=lambda _: succeed(answer)
+            )
+        else:
+            succeed(answer)
 
     def forget(self) -> None:
         self._buffer.lose(list(self._unacknowledged.values()))

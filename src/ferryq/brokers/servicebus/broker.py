@@ -17,6 +17,8 @@ from ferryq.brokers.servicebus.sender import Sender
 
 class ServiceBusBroker(Broker):
     name = sdk.NAME
+    depth_counts_held = True
+    refill_seconds = 0.5
 
     def __init__(self, setting: str | ServiceBus, patience: float) -> None:
         super().__init__(patience)
@@ -55,6 +57,9 @@ class ServiceBusBroker(Broker):
             capacity or Capacity(200),
         )
 
+    def unsubscribe(self, topic: QueueLayout) -> None:
+        self._retry(self._unsubscribe, topic)
+
     def close(self) -> None:
         for sender in list(self._senders.get().values()):
             sender.close()
@@ -73,6 +78,10 @@ class ServiceBusBroker(Broker):
     def _delete(self, layout: QueueLayout) -> None:
         with self._administering(layout.name) as admin:
             entities.delete(admin, layout)
+
+    def _unsubscribe(self, topic: QueueLayout) -> None:
+        with self._administering(topic.name) as admin:
+            entities.unsubscribe(admin, topic)
 
     def _sender(self, entity: str) -> Sender:
         senders = self._senders.get()

@@ -137,6 +137,13 @@ def delete(admin: ServiceBusAdministrationClient, layout: QueueLayout) -> None:
             admin.delete_queue(lane.entity)
 
 
+def unsubscribe(admin: ServiceBusAdministrationClient, topic: QueueLayout) -> None:
+    for lane in topic.lanes():
+        subscription = lane.entity.partition("/")[2]
+        if _find(admin.get_subscription, topic.name, subscription):
+            admin.delete_subscription(topic.name, subscription)
+
+
 def _find(get: Callable[..., Any], *path: str) -> Any:
     try:
         return get(*path)

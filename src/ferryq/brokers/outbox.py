@@ -1,0 +1,176 @@
+"""The outbox: sends that commit with a transaction, and are then relayed to the broker.
+
+Each is a row of a reserved queue, with its destination for a tenant and its stamp for extras, so a
+relay that is repeated publishes the same token. A relay leases the head of a line by moving its
+`ready_at`. That keeps the line in order, and holds no lock while the broker is being waited for.
+"""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from ferryq.brokers import packing, receipts
+from ferryq.brokers.base import Broker
+from ferryq.brokers.declared import OUTBOX, layout_of
+from ferryq.brokers.envelope import STAMP, Envelope, from_stamp
+from ferryq.errors import FerryqError, InvalidMessage
+from ferryq.limits import MIB
+from ferryq.policy.priority import HIGHEST
+from ferryq.storage import browsing, settlement
+from ferryq.storage.database import Database
+from ferryq.storage.declarations import Catalog, Declarations
+from ferryq.storage.link import Link, Terms
+from ferryq.storage.rings import Ring
+from ferryq.storage.rows import Row, Setback
+
+LEASE = 20.0
+STEP, STEP_BYTES = 2000, 8 * MIB
+LAST_RELAY_SECONDS = 3.0
+# If a crash undoes a lease or a deletion, the message is merely relayed again.
+UNSYNCED = Terms(durable=False)
+RING = Ring("ready", OUTBOX)
+
+WAITING = "ferryq_messages where queue = :outbox and state = 0"
+NEXT_LINE = f"""
+    select priority, tenant from {WAITING} and (priority, tenant) < (:priority, :name)
+    order by priority desc, tenant desc limit 1
+"""
+HEAD_OF_LINE = f"""
+    select seq, ready_at, length(body) + length(extras) from {WAITING}
+    and priority = :priority and tenant = :name order by seq limit :most
+"""
+LEASE_ROWS = "update ferryq_messages set ready_at = :until where seq in :seqs"
+# SQLite reuses keys, so the lease must prove that these are still the same rows.
+DELETE_ROWS = "delete from ferryq_messages where seq in :seqs and ready_at = :until"
+
+log = logging.getLogger("ferryq")
+
+
+def put(link: Link, name: str, envelopes: Sequence[Envelope]) -> None:
+    shared = {"queue": OUTBOX, "tenant": name, "sent_at": envelopes[0].sent_at, "ready_at": 0.0}
+    columns: dict[str, Sequence[object]] = {
+        "priority": [envelope.priority for envelope in envelopes],
+        "extras": [envelope.stamp().encode() for envelope in envelopes],
+        "body": [envelope.body for envelope in envelopes],
+    }
+    if len(envelopes) == 1:
+        link.insert_one(shared | {name: one for name, (one,) in columns.items()}, None, RING)
+    else:
+        link.insert_many(shared, columns)
+        link.rings.add(RING)
+
+
+def counts(link: Link, name: str) -> Counter[int]:
+    """By priority."""
+    sql = f"select priority, count(*) from {WAITING} and tenant = :name group by priority"
+    return Counter(dict(link.rows(sql, outbox=OUTBOX, name=name)))
+
+
+class Lease(NamedTuple):
+    rows: list[Row]
+    until: float
+    declarations: Declarations
+
+
+class Relay:
+    def __init__(self, database: Database, catalog: Catalog, broker: Broker) -> None:
+        self._database, self._catalog, self._broker = database, catalog, broker
+
+    def step(self) -> int:
+        """Relay some messages, the most urgent first, and count them.
+
+        Those that fail stay leased, and so are tried again later.
+        """
+        lease, failure = self._lease(), None
+        for name, group in groupby(lease.rows, attrgetter("tenant")):
+            try:
+                self._relay(name, list(group), lease)
+            except FerryqError as error:
+                failure = error
+        if failure:
+            raise failure
+        return len(lease.rows)
+
+    def _lease(self) -> Lease:
+        with self._database.transaction(UNSYNCED) as link:
+            link.lock(OUTBOX)
+            seqs, room = [], STEP_BYTES
+            for seq, size in self._unleased(link):
+                seqs.append(seq)
+                room -= size
+                if room <= 0 or len(seqs) == STEP:
+                    break
+            until = self._database.now() + LEASE
+            link.run(LEASE_ROWS, seqs=seqs, until=until)
+            rows = [stored.row for stored in browsing.load(link, seqs)]
+            return Lease(rows, until, self._catalog.current(link))
+
+    def _unleased(self, link: Link) -> Iterator[tuple[int, int]]:
+        line, now = {"outbox": OUTBOX, "priority": HIGHEST + 1, "name": ""}, self._database.now()
+        while found := link.rows(NEXT_LINE, **line):
+            [(line["priority"], line["name"])] = found
+            for seq, leased_until, size in link.rows(HEAD_OF_LINE, most=STEP, **line):
+                if leased_until > now:
+                    break
+                yield seq, size
+
+    def _relay(self, name: str, rows: list[Row], lease: Lease) -> None:
+        envelopes = [from_stamp({STAMP: row.extras}, row.body) for row in rows]
+        refused = self._publish(lease.declarations, name, list(filter(None, envelopes)))
+        with self._database.transaction(UNSYNCED) as link:
+            deleted = link.run(DELETE_ROWS, seqs=[row.seq for row in rows], until=lease.until)
+            for envelope, reason in refused if deleted else ():
+                log.warning("%s: message %r is a dead letter: %s", name, envelope.id, reason)
+                row = receipts.park(
+                    link, name, packing.row_of(lease.declarations, name, envelope, 0)
+                )
+                settlement.set_back(link, name, [Setback(row, False, None, reason)])
+            link.rings.add(RING)  # Others may have passed this line by while it was leased.
+
+    def _publish(
+        self, declarations: Declarations, name: str, envelopes: list[Envelope]
+    ) -> list[tuple[Envelope, str]]:
+        """Gives those that the broker will never take, with its reasons."""
+        try:
+            self._broker.publish(layout_of(declarations, name), envelopes)
+        except InvalidMessage as refusal:
+            if not (half := len(envelopes) // 2):
+                return [(envelopes[0], str(refusal))]
+            halves = envelopes[:half], envelopes[half:]
+            return [each for part in halves for each in self._publish(declarations, name, part)]
+        return []
+
+
+class RelayThread(threading.Thread):
+    """A worker's relay. It waits for the broker so that the handlers need not."""
+
+    def __init__(self, step: Callable[[], int]) -> None:
+        super().__init__(name="ferryq relay", daemon=True)
+        self._step = step
+        self._wanted = threading.Event()
+        self._stopping = False
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wanted.set()
+        if self.is_alive():
+            self.join(LAST_RELAY_SECONDS)
+
+    def run(self) -> None:
+        last = False
+        while not last:
+            self._wanted.wait()
+            self._wanted.clear()
+            last = self._stopping
+            try:
+                while self._step() and not self._stopping:
+                    pass
+            except FerryqError as error:
+                log.warning("messages wait in the outbox: %s", error)

@@ -1,0 +1,66 @@
+"""A draft becomes an envelope for the broker, and an envelope becomes a row for the worker."""
+
+from msgspec.structs import replace
+
+from ferryq import limits
+from ferryq.brokers.envelope import Envelope
+from ferryq.storage import routing
+from ferryq.storage.declarations import Declarations
+from ferryq.storage.rows import Draft, Extras, Row
+
+NO_EXTRAS = Extras()
+
+
+def envelopes(
+    declarations: Declarations, name: str, drafts: list[Draft], now: float
+) -> list[Envelope]:
+    packed = []
+    for draft, token in zip(drafts, routing.new_ids(), strict=False):
+        envelope = Envelope(
+            token=token,
+            id=draft.id or token,
+            sent_at=now,
+            body=draft.body,
+            kind=draft.kind,
+            priority=routing.priority_of(declarations, name, draft),
+            expires_at=None if draft.ttl is None else now + draft.ttl,
+        )
+        if draft.extras:
+            extras = Extras.unpack(draft.extras)
+            envelope.properties, envelope.is_json = extras.properties, not extras.raw
+            if (rest := replace(extras, properties={}, raw=False)) != NO_EXTRAS:
+                envelope.extras = rest
+        packed.append(envelope)
+    return packed
+
+
+def row_of(declarations: Declarations, queue: str, envelope: Envelope, seq: int) -> Row:
+    priority, kind, id, extras = envelope.priority, envelope.kind, envelope.id, None
+    if envelope.foreign:
+        kind, id = kind and _storable(kind), _storable(id)
+        priority = declarations.priority(queue, envelope.properties, kind, id)
+    if envelope.properties or envelope.extras or not envelope.is_json:
+        rest = envelope.extras or NO_EXTRAS
+        extras = replace(rest, properties=envelope.properties, raw=not envelope.is_json).packed()
+    return Row(
+        seq=seq,
+        priority=priority,
+        attempts=0,
+        suspicion=0,
+        sent_at=envelope.sent_at,
+        ready_at=envelope.sent_at,
+        expires_at=envelope.expires_at,
+        claim=0,
+        parts=None,
+        tenant="",
+        kind=kind,
+        given_id=id,
+        order_key=None,
+        extras=extras,
+        body=envelope.body,
+    )
+
+
+def _storable(name: str) -> str:
+    """Another producer's label must not keep a failed message from being parked."""
+    return name[: limits.NAME_CHARACTERS].replace("\0", "\ufffd")

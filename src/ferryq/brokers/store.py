@@ -1,0 +1,203 @@
+"""An app's messages when a broker carries them, and the database keeps what a broker cannot."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from ferryq.brokers import outbox, packing
+from ferryq.brokers.base import Broker, NotProvisioned
+from ferryq.brokers.declared import fingerprint, is_carried, layout_of, own_layout
+from ferryq.brokers.layout import QueueLayout
+from ferryq.brokers.source import BrokerSource, reported_holdings
+from ferryq.errors import FerryqError
+from ferryq.storage import declarations as stored
+from ferryq.storage import replies, routing, sending
+from ferryq.storage.database import Database
+from ferryq.storage.declarations import Declarations
+from ferryq.storage.link import Link
+from ferryq.storage.rows import Draft, Extras
+from ferryq.storage.sending import Copy
+from ferryq.storage.source import Source
+from ferryq.storage.store import Store
+
+# After a failed relay, senders leave the outbox to the workers for this long.
+RELAY_PAUSE = 30.0
+
+log = logging.getLogger("ferryq")
+
+
+class Unrelayed(threading.local):
+    """How many messages this thread has put in the outbox since it last relayed."""
+
+    count = 0
+
+
+class BrokerStore(Store):
+    def __init__(self, database: Database, broker: Broker) -> None:
+        super().__init__(database)
+        self.broker = broker
+        self._relay = outbox.Relay(database, self.catalog, broker)
+        self._unrelayed = Unrelayed()
+        self._relay_from = 0.0
+        self._warned: set[str] = set()
+
+    def source(self, lease: float) -> Source:
+        database = self.database.twin()
+        database.skew = self.database.skew
+        return BrokerSource(database, lease, self.broker)
+
+    def close(self) -> None:
+        super().close()
+        self.broker.close()
+
+    def require(self, feature: str) -> None:
+        self.broker.require(feature)
+
+    # Entities
+
+    def provision(self, names: Collection[str]) -> list[QueueLayout]:
+        """Create the entities of these queues and topics, or bring them up to date."""
+        declarations = self.declarations()
+        owners = sorted({declarations[name].topic or name for name in names if is_carried(name)})
+        layouts = [layout_of(declarations, name) for name in owners]
+        self.broker.provision(layouts)
+        self._mark_provisioned(declarations, owners)
+        return layouts
+
+    def forget(self, subscription: str) -> None:
+        declarations = self.declarations()
+        layout = own_layout(declarations, subscription)
+        self.broker.unsubscribe(layout)
+        if declarations[layout.name].provisioned == fingerprint(declarations, layout.name):
+            rest = {name: it for name, it in declarations.declared.items() if name != subscription}
+            self._mark_provisioned(Declarations(0, rest), [layout.name])
+
+    def _mark_provisioned(self, declarations: Declarations, names: list[str]) -> None:
+        marks = {it: partial(replace, provisioned=fingerprint(declarations, it)) for it in names}
+        with self.reading() as link:
+            stored.change(link, marks)
+
+    def counts(self, link: Link, queue: str) -> Counter[tuple[str, int]]:
+        counts, declarations = super().counts(link, queue), self.catalog.current(link)
+        if not is_carried(queue):
+            return counts
+        counts.update({("ready", level): n for level, n in outbox.counts(link, queue).items()})
+        if declarations[queue].is_topic:
+            return counts
+        layout, held = own_layout(declarations, queue), reported_holdings(link, queue)
+        # The database may know of queues that were never on the broker.
+        with suppress(NotProvisioned):
+            for lane, depth in self.broker.depth(layout).items():
+                waiting, running = held.get(lane.level, (0, 0))
+                ready = depth - running if self.broker.depth_counts_held else depth + waiting
+                counts["ready", layout.shown_as(lane)] += max(0, ready)
+                counts["running", layout.shown_as(lane)] += running
+        return counts
+
+    # Sending
+
+    def send(self, name: str, draft: Draft, tx: Any) -> str:
+        if tx is not None or self.database.current():
+            return super().send(name, draft, tx)
+        # An id must be remembered in the same commit that makes its message durable.
+        if not draft.id and self._goes_to_broker(declarations := self.declarations(), name, draft):
+            [envelope] = packing.envelopes(declarations, name, [draft], self.database.now())
+            self.broker.publish(layout_of(declarations, name), [envelope])
+            return envelope.id
+        id = super().send(name, draft, None)
+        self.committed()
+        return id
+
+    def send_within(self, link: Link, name: str, draft: Draft) -> str:
+        with self._indivisibly(link):
+            return self.write(link, self.catalog.current(link), name, [draft])[1] or ""
+
+    def send_many(self, name: str, chunks: Iterable[list[Draft]], tx: Any) -> tuple[int, int]:
+        """Through the outbox, as a broker cannot take many messages all or nothing."""
+        sent = super().send_many(name, chunks, tx)
+        if tx is None:
+            self.committed()
+        return sent
+
+    def write(
+        self, link: Link, declarations: Declarations, name: str, drafts: list[Draft]
+    ) -> tuple[int, str | None]:
+        leaving: list[Draft] = []
+        staying: list[Draft] = []
+        for draft in drafts:
+            (leaving if self._goes_to_broker(declarations, name, draft) else staying).append(draft)
+        repeats, id = super().write(link, declarations, name, staying) if staying else (0, None)
+        if not leaving:
+            return repeats, id
+        self.broker.check([layout_of(declarations, name)])
+        fresh = _without_repeats(link, declarations, name, leaving)
+        if envelopes := packing.envelopes(declarations, name, fresh, self.database.now()):
+            outbox.put(link, name, envelopes)
+            self._unrelayed.count += len(envelopes)
+        return repeats + len(leaving) - len(fresh), envelopes[0].id if fresh else leaving[0].id
+
+    def committed(self) -> None:
+        """The messages are durable by now, so a failure here only leaves them to the workers."""
+        if self.database.current():
+            return
+        owed, self._unrelayed.count = self._unrelayed.count, 0
+        try:
+            while owed > 0 and monotonic() >= self._relay_from and (count := self._relay.step()):
+                owed -= count
+        except FerryqError as error:
+            log.warning("messages wait in the outbox for a worker to relay them: %s", error)
+            self._relay_from = monotonic() + RELAY_PAUSE
+
+    def _goes_to_broker(self, declarations: Declarations, name: str, draft: Draft) -> bool:
+        """Otherwise it is stored as it would be without a broker, where workers also look."""
+        if draft.order_key or draft.tenant or draft.parts:
+            self.require("session" if draft.parts else "tenant" if draft.tenant else "order_key")
+        if not declarations[name].is_topic:
+            # A broker's subscription takes messages only from its topic.
+            return not draft.delay and is_carried(name) and not declarations[name].topic
+        self.require("topics")
+        matches = [queue for queue, _ in routing.destinations(declarations, name, draft)]
+        if draft.delay or matches in ([], [name]):
+            return False
+        if any(declarations[queue].priority_rules for queue in matches):
+            self.require("priority_rules on a subscription")
+        return self._has_current_rules(declarations, name)
+
+    def _has_current_rules(self, declarations: Declarations, topic: str) -> bool:
+        """Old rules would drop a new subscription's messages without a trace."""
+        wanted = fingerprint(declarations, topic)
+        if (current := declarations[topic].provisioned == wanted) or wanted in self._warned:
+            return current
+        self._warned.add(wanted)
+        log.warning(
+            "%s: its messages stay in the database until `ferryq provision` has given %s "
+            "its subscriptions as they now are",
+            topic,
+            self.broker.name,
+        )
+        return False
+
+
+def _without_repeats(
+    link: Link, declarations: Declarations, name: str, drafts: list[Draft]
+) -> list[Draft]:
+    if not any(draft.id for draft in drafts):
+        return drafts
+    copies = [Copy(name, draft, source) for source, draft in enumerate(drafts)]
+    if declarations[name].is_topic:
+        copies = [
+            copy._replace(queue=queue)
+            for copy in copies
+            for queue, _ in routing.destinations(declarations, name, copy.draft)
+        ]
+    firsts = {copy.source for copy in sending.without_repeats(link, declarations, copies, drafts)}
+    if 0 in firsts:
+        replies.forget(link, Extras.unpack(drafts[0].extras).reply_to)
+    return [drafts[source] for source in sorted(firsts)]
