@@ -21,6 +21,8 @@ __all__ = [
     "BrokerOption",
     "ConfigOption",
     "DatabaseOption",
+    "EncodingOption",
+    "FormatOption",
     "JsonOption",
     "QueueArgument",
     "console",
@@ -55,6 +57,18 @@ BrokerOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+FormatOption = Annotated[
+    str | None,
+    typer.Option(
+        "--format",
+        metavar="jsonl|json|csv|tsv",
+        help="By default the file's extension or content tells.",
+    ),
+]
+EncodingOption = Annotated[
+    str,
+    typer.Option(metavar="NAME", show_default=False, help="If not UTF-8, as in cp1252 or utf-16."),
+]
 QueueArgument = Annotated[
     str, typer.Argument(metavar="QUEUE", help="A queue, a topic, or topic/subscription.")
 ]

@@ -8,8 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ferryq.cli.terminal import complain
-from ferryq.errors import FerryqError
+from ferryq.cli.terminal import complain, explain
 
 # Each is a function of its own name, or a Typer of subcommands, in this module of the package.
 COMMANDS = {
@@ -43,9 +42,8 @@ def main() -> NoReturn:
         status = PIPE_CLOSED
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
-        complain(
-            f"{error.format_message()} See `{context.command_path if context else 'ferryq'} --help`."
-        )
+        command = context.command_path if context else "ferryq"
+        complain(f"{error.format_message()} See `{command} --help`.")
         status = error.exit_code
     except Exception as error:
         if os.environ.get("FERRYQ_DEBUG"):
@@ -53,14 +51,6 @@ def main() -> NoReturn:
         complain(explain(error))
         status = FAILED
     sys.exit(status)
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, FerryqError):
-        return str(error)
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return f"unexpected {type(error).__name__}: {error}; set FERRYQ_DEBUG=1 for a traceback"
 
 
 def _run(arguments: list[str]) -> int:

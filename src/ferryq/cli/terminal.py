@@ -3,9 +3,13 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+
+from ferryq.errors import FerryqError
+from ferryq.policy import priority
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -33,6 +37,14 @@ def say(*lines: object) -> None:
 
 def complain(problem: object) -> None:
     print(f"ferryq: {plain(problem)}", file=sys.stderr)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, FerryqError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"unexpected {type(error).__name__}: {error}; set FERRYQ_DEBUG=1 for a traceback"
 
 
 def print_json(data: Any) -> None:
@@ -64,3 +76,18 @@ def _cell(value: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def describe_priority(level: int) -> str:
+    return next((name for name, named in priority.NAMED.items() if named == level), str(level))
+
+
+def describe_levels(levels: frozenset[int]) -> str:
+    """Such as "priority low, 5 to 7"."""
+    if levels == priority.ALL:
+        return "every priority"
+    bands = {name: band for name, band in priority.BANDS.items() if band <= levels}
+    rest = enumerate(sorted(levels.difference(*bands.values())))
+    runs = [[level for _, level in run] for _, run in groupby(rest, lambda it: it[1] - it[0])]
+    ranges = [f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return f"priority {', '.join([*bands, *ranges])}"

@@ -7,6 +7,10 @@ from ferryq.errors import InvalidMessage
 MAX_LISTED = 20
 
 
+class MissingField(InvalidMessage):
+    pass
+
+
 def same_name(first: str, second: str) -> bool:
     return first.strip().casefold() == second.strip().casefold()
 
@@ -22,7 +26,7 @@ def field_of(body: Any, name: str) -> Any:
         return body[found[0]]
     if found:
         raise InvalidMessage(f"{name!r} could mean {_listed(found)}: spell it as one of them")
-    raise InvalidMessage(f"the record has no field {name!r}: its fields are {_listed(list(body))}")
+    raise MissingField(f"the record has no field {name!r}: its fields are {_listed(list(body))}")
 
 
 def _listed(names: list[str]) -> str:

@@ -1,0 +1,81 @@
+"""`ferryq pause`, `resume` and `migrate`."""
+
+from typing import Annotated
+
+import typer
+
+from ferryq.cli.common import (
+    BrokerOption,
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    QueueArgument,
+    existing_queue,
+    open_app,
+)
+from ferryq.cli.terminal import describe_levels, print_json, say
+from ferryq.errors import ConfigError
+from ferryq.queue import Queue
+from ferryq.storage.database import SCHEMA_VERSION
+
+PriorityOption = Annotated[
+    str | None,
+    typer.Option(metavar="P", help="Only this band (low, normal or high), or this one level."),
+]
+
+
+def pause(
+    queue: QueueArgument,
+    priority: PriorityOption = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
+) -> None:
+    """Stop every worker from starting a queue's messages.
+
+    Sends are still accepted, and handlers that are running finish.
+    """
+    found = _served(existing_queue(open_app(database, config, broker), queue))
+    found.pause(priority)
+    _show_pause(found)
+
+
+def resume(
+    queue: QueueArgument,
+    priority: PriorityOption = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
+) -> None:
+    """Let workers start a paused queue's messages again."""
+    found = _served(existing_queue(open_app(database, config, broker), queue))
+    found.resume(priority)
+    _show_pause(found)
+
+
+def _served(queue: Queue) -> Queue:
+    if queue.app.store.declarations()[queue.name].is_topic:
+        raise ConfigError(
+            f"{queue.name!r} is a topic; name one of its subscriptions, as {queue.name}/NAME"
+        )
+    return queue
+
+
+def _show_pause(queue: Queue) -> None:
+    paused = queue.app.store.declarations()[queue.name].paused
+    say(f"{queue.name} is {f'paused for {describe_levels(paused)}' if paused else 'not paused'}.")
+
+
+def migrate(
+    database: DatabaseOption = None, config: ConfigOption = None, as_json: JsonOption = False
+) -> None:
+    """Create Ferryq's tables, or check that they are up to date.
+
+    First use does the same. Run this where the application's role may not create tables.
+    """
+    store = open_app(database, config, create=True).store
+    store.declarations()
+    if as_json:
+        print_json({"database": store.database.label, "schema_version": SCHEMA_VERSION})
+    else:
+        say(f"{store.database.label} is at schema version {SCHEMA_VERSION}.")

@@ -1,0 +1,63 @@
+"""How stored messages are shown."""
+
+import json
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from ferryq.cli.terminal import describe_priority, print_table, say
+from ferryq.letters import Letter
+
+PREVIEW = 80
+
+LimitOption = Annotated[
+    int, typer.Option("--limit", "-n", min=1, max=10**9, metavar="N", help="The most to show.")
+]
+
+
+def as_data(letter: Letter) -> dict[str, Any]:
+    """In JSON a raw body becomes base64, so it is marked."""
+    return vars(letter) | {"body_encoding": "base64" if isinstance(letter.body, bytes) else "json"}
+
+
+def print_letters(letters: list[Letter]) -> None:
+    reasons = any(letter.reason for letter in letters)
+    print_table(
+        ["id", "priority", "kind", "attempts", "since", *["reason"] * reasons, "body"],
+        (
+            [
+                letter.id,
+                describe_priority(letter.priority),
+                letter.kind,
+                letter.attempt,
+                _text(letter.since),
+                *[_preview(letter.reason or "-")] * reasons,
+                _preview(_body(letter)),
+            ]
+            for letter in letters
+        ),
+    )
+
+
+def print_letter(letter: Letter) -> None:
+    for name, value in (vars(letter) | {"body": _body(letter), "traceback": None}).items():
+        if value not in (None, {}):
+            say(f"{name:<11} {_text(value)}")
+    if letter.traceback:
+        say("", *letter.traceback.rstrip().split("\n"))
+
+
+def _body(letter: Letter) -> str:
+    body = letter.body
+    return repr(body) if isinstance(body, bytes) else json.dumps(body, ensure_ascii=False)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().isoformat(" ", "seconds")
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+
+
+def _preview(text: str) -> str:
+    return text if len(text) <= PREVIEW else f"{text[: PREVIEW - 3]}..."

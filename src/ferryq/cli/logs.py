@@ -1,0 +1,53 @@
+"""A worker's log, as text or as one JSON object a line."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from enum import StrEnum, auto
+
+from ferryq.cli.terminal import plain
+
+# These report every connection and frame at INFO.
+TALKATIVE = ("azure", "pika")
+
+
+class LogFormat(StrEnum):
+    TEXT = auto()
+    JSON = auto()
+
+
+class TextFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(name)s[%(process)d]: %(message)s")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return plain(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(map(plain, super().format(record).split("\n")))
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(),
+            "level": record.levelname,
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def configure(format: LogFormat | None) -> None:
+    """Log to standard error. An app's own logging setup stays, unless a format is asked for."""
+    if format is None and logging.root.handlers:
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if format is LogFormat.JSON else TextFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.INFO, force=True)
+    logging.captureWarnings(True)
+    for name in TALKATIVE:
+        logging.getLogger(name).setLevel(logging.WARNING)

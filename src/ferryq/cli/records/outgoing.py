@@ -1,0 +1,69 @@
+"""From records to messages, with options taken from each record's own fields."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ferryq.cli.records.fields import MissingField, field_of
+from ferryq.cli.records.source import Records
+from ferryq.errors import InvalidMessage
+from ferryq.outgoing import Outgoing
+
+
+class Messages:
+    """Items for `send_many`. An empty or absent field gives no value, but an id is required."""
+
+    def __init__(
+        self,
+        records: Records,
+        name: str,
+        option_fields: Mapping[str, str],
+        property_fields: Sequence[str],
+        shared_properties: Mapping[str, Any],
+    ) -> None:
+        self._records, self._name = records, name
+        self._option_fields, self._property_fields = option_fields, property_fields
+        self._shared_properties = shared_properties
+        self._line = 0
+        self._found: set[str] = set()
+        self._missing: dict[str, InvalidMessage] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        has_fields = bool(self._option_fields or self._property_fields)
+        for line, body in self._records:
+            self._line = line
+            try:
+                item = Outgoing(body, **self._options(body)) if has_fields else body
+            except InvalidMessage as error:
+                raise self.refusal(error) from None
+            yield item
+        # A field that no record has is a mistyped name.
+        for field, refusal in self._missing.items():
+            if field not in self._found:
+                raise refusal
+
+    def refusal(self, problem: object) -> InvalidMessage:
+        """Of the record that was read last."""
+        return InvalidMessage(f"{self._name}, line {self._line}: {problem}")
+
+    def _options(self, body: Any) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        for option, field in self._option_fields.items():
+            value = self._value(body, field)
+            if value is None and option == "id":
+                field_of(body, field)
+                raise InvalidMessage(f"{field!r} is empty: give every record an id")
+            options[option] = str(value) if type(value) is int else value
+        if self._property_fields:
+            own = {field: self._value(body, field) for field in self._property_fields}
+            given = {field: value for field, value in own.items() if value is not None}
+            options["properties"] = {**self._shared_properties, **given}
+        return options
+
+    def _value(self, body: Any, field: str) -> Any:
+        try:
+            value = field_of(body, field)
+        except MissingField as error:
+            self._missing.setdefault(field, self.refusal(error))
+            return None
+        self._found.add(field)
+        return (value.strip() or None) if isinstance(value, str) else value

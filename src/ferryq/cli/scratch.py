@@ -1,0 +1,33 @@
+"""Queues that a command makes for itself, and removes however it ends."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Unpack
+
+from ferryq.app import App
+from ferryq.queue import Queue, QueueOptions
+from ferryq.storage import declarations, editing
+
+
+def unique_name(purpose: str) -> str:
+    return f"ferryq_{purpose}_{os.urandom(4).hex()}"
+
+
+def clean_up_on_sigterm() -> None:
+    """By taking it as Ctrl-C, which unwinds the stack."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@contextmanager
+def scratch_queue(app: App, name: str, **options: Unpack[QueueOptions]) -> Iterator[Queue]:
+    try:
+        yield app.queue(name, **options)
+    finally:
+        del app.queues[name]
+        with app.store.writing() as link:
+            editing.discard_all(link, name)
+            declarations.change(link, {name: lambda _: None})
+            link.run("delete from ferryq_history where queue = :name", name=name)
+            link.run("delete from ferryq_ids where queue = :name", name=name)

@@ -1,0 +1,121 @@
+"""`ferryq subscriptions`: which queues a topic's messages are copied to."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from ferryq.app import App
+from ferryq.cli.common import BrokerOption, ConfigOption, DatabaseOption, JsonOption, open_app
+from ferryq.cli.terminal import counted, print_json, print_table, say
+from ferryq.config import unknown
+from ferryq.errors import ConfigError
+from ferryq.topic import Filter, Topic
+
+subscriptions = typer.Typer(help="List, set or remove the subscriptions of topics.")
+
+TopicArgument = Annotated[str, typer.Argument(metavar="TOPIC")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The subscription's name.")]
+
+
+@subscriptions.command("list")
+def list_subscriptions(
+    topic: Annotated[
+        str | None, typer.Argument(metavar="TOPIC", help="By default, every topic.")
+    ] = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List subscriptions with their filters."""
+    app = open_app(database, config, broker)
+    topics = map(app.topic, _topic_names(app)) if topic is None else [_existing_topic(app, topic)]
+    found = [
+        {"topic": each.name, "name": name, "filter": filter}
+        for each in topics
+        for name, filter in each.subscriptions().items()
+    ]
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = ([each["topic"], each["name"], _describe(each["filter"])] for each in found)
+        print_table(["topic", "name", "filter"], rows)
+    else:
+        say("There are no subscriptions. Add one with `ferryq subscriptions set TOPIC NAME`.")
+
+
+@subscriptions.command("set")
+def set_subscription(
+    topic: TopicArgument,
+    name: NameArgument,
+    filter: Annotated[
+        str | None,
+        typer.Option(
+            "--filter",
+            metavar="SQL|JSON",
+            help="A SQL condition, or a JSON object of properties that must be equal. "
+            "Without it a stored filter stays, and a new subscription takes every message.",
+        ),
+    ] = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
+) -> None:
+    """Add a subscription, or change its filter. The next send follows it."""
+    found = open_app(database, config, broker, create=True).topic(topic)
+    queue = found.subscription(name, _parsed(filter))
+    say(f"{queue.name} takes: {_describe(found.subscriptions()[name])}")
+
+
+@subscriptions.command()
+def remove(
+    topic: TopicArgument,
+    name: NameArgument,
+    discard: Annotated[
+        bool, typer.Option("--discard", help="Also if it holds messages, which are deleted.")
+    ] = False,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
+) -> None:
+    """Remove a subscription."""
+    app = open_app(database, config, broker)
+    found = _existing_topic(app, topic)
+    if name not in (names := found.subscriptions()):
+        raise unknown(f"subscription of {topic}:", name, names)
+    queue = found.subscription(name)
+    counts = queue.stats()
+    if (held := counts.ready + counts.delayed + counts.dead) and not discard:
+        raise ConfigError(
+            f"{queue.name} holds {counted(held, 'message')}; say --discard to delete them too"
+        )
+    found.unsubscribe(name)
+    say(f"Removed {queue.name}.")
+
+
+def _topic_names(app: App) -> list[str]:
+    return [name for name, it in app.store.declarations().declared.items() if it.is_topic]
+
+
+def _existing_topic(app: App, name: str) -> Topic:
+    if name not in (names := _topic_names(app)):
+        raise unknown("topic", name, names)
+    return app.topic(name)
+
+
+def _parsed(filter: str | None) -> Filter:
+    if filter is None or not filter.lstrip().startswith("{"):
+        return filter
+    try:
+        return dict(json.loads(filter))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f'the filter is not valid JSON ({error}); write it as {{"region": "EU"}}'
+        ) from None
+
+
+def _describe(filter: object) -> str:
+    if isinstance(filter, dict):
+        return json.dumps(filter, ensure_ascii=False)
+    return "every message" if filter is None else str(filter)

@@ -1,0 +1,185 @@
+"""`ferryq tune`: measure batch sizes with the real handler, and print the setting to use."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ferryq import limits
+from ferryq.app import App
+from ferryq.cli.common import (
+    AppArgument,
+    BrokerOption,
+    ConfigOption,
+    DatabaseOption,
+    EncodingOption,
+    FormatOption,
+    JsonOption,
+    load_app,
+)
+from ferryq.cli.records import read_records
+from ferryq.cli.scratch import clean_up_on_sigterm, scratch_queue, unique_name
+from ferryq.cli.terminal import console, print_json, print_table, say
+from ferryq.cli.tuning import plots
+from ferryq.cli.tuning.separation import check_separate
+from ferryq.cli.tuning.trials import Result, Setting, Trials, recommended
+from ferryq.config import unknown
+from ferryq.errors import ConfigError
+from ferryq.outgoing import Outgoing
+from ferryq.storage import open_database
+from ferryq.worker.handlers import Handler, WorkerPlan
+
+BATCHES = (1, 5, 10, 20, 50, 100, 200, 500, 1000)
+CONCURRENCIES = (1, 2, 4)
+COLUMNS = ["batch", "concurrency", "messages/s", "per commit", "commit ms", "redone ms", "failed"]
+
+
+def tune(
+    target: AppArgument,
+    queue: Annotated[str, typer.Argument(metavar="QUEUE", help="It needs a transacted handler.")],
+    sample: Annotated[
+        Path, typer.Option(metavar="FILE", help="Typical records, as `ferryq send` reads them.")
+    ],
+    scratch: Annotated[
+        str,
+        typer.Option(metavar="PATH|URL", help="A database with a copy of the app's schema."),
+    ],
+    reset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SQL", help="Run in the scratch database before each round."),
+    ] = None,
+    kind: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The kind of the sample's messages.")
+    ] = None,
+    batch: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=limits.BATCH, metavar="N", help="A size to try. Repeatable."),
+    ] = None,
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=256, metavar="N", help="Batches at once to try. Repeatable."),
+    ] = None,
+    messages: Annotated[
+        int, typer.Option(min=1, max=10**6, metavar="N", help="The most records to use.")
+    ] = 5000,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw the results as SVG.")
+    ] = None,
+    format: FormatOption = None,
+    encoding: EncodingOption = "utf-8-sig",
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the best batch size and concurrency for a queue.
+
+    This runs the queue's transacted handlers on the sample many times, and commits their writes.
+    So it needs a scratch database, deployed like the real one, and refuses the app's own.
+    """
+    app = load_app(target, database, config, broker)
+    plan = app.plan(None, {})
+    handler = _transacted(plan, queue, kind)
+    with sample.open("rb") as stream:
+        records = read_records(stream, name=str(sample), format=format, encoding=encoding)
+        items = [Outgoing(body, kind=kind) for _, body in islice(records, messages)]
+    if not items:
+        raise ConfigError(f"{sample} holds no records; give a few thousand typical ones")
+    own = app.store.database
+    check_separate(own, open_database(scratch))
+    settings = _settings(batch, concurrency, len(items), single_writer=own.single_writer)
+
+    clean_up_on_sigterm()
+    logging.getLogger("ferryq").setLevel(logging.ERROR)  # failures are counted in the table
+    os.environ["FERRYQ_DATABASE"] = scratch
+    app.use(scratch)
+    with scratch_queue(app, unique_name("tune")) as stand_in:
+        trials = Trials(stand_in, handler, items, partial(_reset, app, reset or []))
+        results = [*map(trials.measure, _with_progress(settings))]
+
+    chosen = recommended(results)
+    lines = [*_toml(chosen, queue, plan)]
+    if as_json:
+        print_json({"results": results, "recommended": chosen, "toml": "\n".join(lines)})
+    else:
+        rounded = (replace(each, per_second=round(each.per_second)) for each in results)
+        print_table(COLUMNS, map(astuple, rounded))
+        say("", "Redone is the handlers' time that one rollback throws away, at worst.")
+        say("", *plots.bars(results, chosen))
+        say("", "The smallest setting within 10% of the best, for ferryq.toml:", "", *lines)
+    if plot:
+        plot.write_text(plots.svg(results, chosen, queue), "utf-8")
+
+
+def _transacted(plan: WorkerPlan, name: str, kind: str | None) -> Handler:
+    if name not in plan.queues:
+        raise unknown("queue with a handler:", name, plan.queues)
+    queue = plan.queues[name]
+    handler = queue.handlers.get(kind) or queue.handlers.get(None)
+    kinds = [each for each, it in queue.handlers.items() if it.rules]
+    if not kinds:
+        raise ConfigError(f"{name!r} has no transacted handler, so it has no batch size to tune")
+    if not handler or not handler.rules:
+        advice = f"use --kind with one of {kinds}" if all(kinds) else "leave --kind out"
+        raise ConfigError(f"{name!r} has no transacted handler for kind={kind!r}; {advice}")
+    return handler
+
+
+def _settings(
+    batches: list[int] | None, concurrencies: list[int] | None, sample: int, *, single_writer: bool
+) -> list[Setting]:
+    if single_writer and max(concurrencies or [1]) > 1:
+        raise ConfigError("SQLite runs one batch at a time; leave --concurrency out")
+    settings = [
+        Setting(batch, concurrency)
+        for concurrency in sorted(set(concurrencies or ([1] if single_writer else CONCURRENCIES)))
+        for batch in sorted(set(batches or BATCHES))
+        if batch * concurrency <= sample
+    ]
+    if not settings:
+        raise ConfigError(f"{sample:,} records cannot fill those batches; give a larger sample")
+    return settings
+
+
+def _with_progress(settings: list[Setting]) -> Iterable[Setting]:
+    from rich.progress import track
+
+    shown = sys.stderr.isatty()
+    return track(
+        settings, "Measuring", console=console(stderr=True), transient=True, disable=not shown
+    )
+
+
+def _reset(app: App, statements: list[str]) -> None:
+    with app.transaction() as tx:
+        for statement in statements:
+            try:
+                tx.execute(statement)
+            except Exception as error:
+                cause = str(error).partition("\n")[0]
+                raise ConfigError(f"--reset {statement!r:.60} failed: {cause}") from None
+
+
+def _toml(chosen: Result, queue: str, plan: WorkerPlan) -> Iterator[str]:
+    yield f"[queues.{_key(queue)}]"
+    yield f"batch = {chosen.batch}"
+    yield f"concurrent = {json.dumps(chosen.concurrency > 1)}"
+    if chosen.concurrency > 1:
+        for pool in plan.pools:
+            if queue in pool.priorities:
+                yield ""
+                yield f"[pools.{_key(pool.name)}]"
+                yield f"concurrency = {chosen.concurrency}"
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)

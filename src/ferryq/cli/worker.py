@@ -1,0 +1,156 @@
+"""`ferryq worker`: run an app's handlers, in this process or in several."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ferryq import config as settings
+from ferryq.app import App
+from ferryq.cli import logs
+from ferryq.cli.common import (
+    AppArgument,
+    BrokerOption,
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    load_app,
+)
+from ferryq.cli.logs import LogFormat
+from ferryq.cli.processes import Supervisor
+from ferryq.cli.terminal import counted, print_json, say
+from ferryq.config import Options
+from ferryq.errors import ConfigError, FerryqError
+from ferryq.planning import DEFAULT_POOL
+from ferryq.running import Worker
+from ferryq.worker.handlers import PoolPlan, WorkerPlan
+
+log = logging.getLogger("ferryq")
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """What the command line asked for, from which any process can make the same worker."""
+
+    target: str
+    database: str | None
+    config: Path | None
+    broker: str | None
+    pools: list[str] | None
+    flags: Options
+    drain: bool
+    log_format: LogFormat | None
+
+    def __call__(self) -> Worker:
+        app = self.app()
+        return Worker(self.plan(app), app.store)
+
+    def app(self) -> App:
+        app = load_app(self.target, self.database, self.config, self.broker)
+        logs.configure(self.log_format)
+        return app
+
+    def plan(self, app: App) -> WorkerPlan:
+        plan = app.plan(self.pools, app.config.worker | self.flags)
+        if not plan.queues:
+            raise ConfigError(
+                f"{self.target} has no handlers to run; import the modules that register them"
+            )
+        return replace(plan, pools=[*map(self._sized, plan.pools)], drains=self.drain)
+
+    def _sized(self, pool: PoolPlan) -> PoolPlan:
+        if "concurrency" in self.flags and (self.pools or pool.name == DEFAULT_POOL):
+            return replace(pool, concurrency=self.flags["concurrency"])
+        return pool
+
+
+def worker(
+    target: AppArgument,
+    drain: Annotated[
+        bool,
+        typer.Option("--drain", help="Stop once nothing is ready; fail if dead letters were made."),
+    ] = False,
+    concurrency: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|MIN:MAX",
+            help="Slots per process, in the default pool or in each pool named by --pool.",
+        ),
+    ] = None,
+    processes: Annotated[
+        str | None,
+        typer.Option(metavar="N|MIN:MAX", help="Supervise worker processes, for CPU-bound work."),
+    ] = None,
+    pools: Annotated[
+        list[str] | None,
+        typer.Option("--pool", metavar="NAME", help="Run only this pool. Repeatable."),
+    ] = None,
+    grace: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="How long handlers get to finish on stopping (8s)."),
+    ] = None,
+    log_format: Annotated[
+        LogFormat | None, typer.Option(help="Replaces any logging setup of the app's own.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, metavar="N", help="Serve /metrics on 127.0.0.1."),
+    ] = None,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run an app's handlers until SIGTERM or Ctrl-C.
+
+    On either it commits what is done and hands back the rest. A flag beats ferryq.toml, which
+    beats the code.
+    """
+    written = {"concurrency": concurrency, "processes": processes, "grace": grace}
+    flags = settings.checked(written, settings.WORKER)
+    recipe = Recipe(target, database, config, broker, pools or None, flags, drain, log_format)
+    app = recipe.app()
+    plan = recipe.plan(app)
+    app.store.declarations()  # so that a wrong location fails here, and only once
+    if metrics_port:
+        from ferryq.integrations.prometheus import serve
+
+        serve(app, metrics_port, host="127.0.0.1")
+    _announce(app, plan, recipe)
+
+    bounds = (app.config.worker | flags).get("processes")
+    runner = Supervisor(recipe, plan, app.store, bounds) if bounds else Worker(plan, app.store)
+    report = runner.run()
+
+    if as_json:
+        print_json(report)
+    elif drain:
+        say(report)
+    else:
+        log.info("stopped: %s", report)
+    if drain and runner.signalled:
+        raise typer.Exit(128 + runner.signalled)
+    if drain and report.dead:
+        problem = f"made {counted(report.dead, 'dead letter')}; see `ferryq dead list QUEUE`"
+        if log_format is not LogFormat.JSON:
+            raise FerryqError(problem)
+        log.error(problem)
+        raise typer.Exit(1)
+
+
+def _announce(app: App, plan: WorkerPlan, recipe: Recipe) -> None:
+    sized = recipe.pools or any(pool.name == DEFAULT_POOL for pool in plan.pools)
+    if "concurrency" in recipe.flags and not sized:
+        log.warning("--concurrency has no effect, as no default pool runs; name one with --pool")
+    if plan.drains:
+        return
+    for pool in plan.pools:
+        log.info(
+            "pool %s serves %s with concurrency %s, on %s",
+            pool.name,
+            ", ".join(pool.priorities),
+            ":".join(map(str, dict.fromkeys(pool.concurrency))),
+            app.store.database.label,
+        )

@@ -1,0 +1,71 @@
+import pytest
+
+import ferryq
+
+sqlite_only = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+
+
+def test_migrate_creates_the_tables_and_can_be_repeated(command, sql):
+    assert command.json("migrate")["schema_version"] == 1
+    assert sql("select version from ferryq_meta") == [(1,)]
+    assert "schema version 1" in command("migrate")
+
+
+def test_stats_shows_priorities_pauses_and_blocked_keys(command, app):
+    orders = app.queue("orders")
+    orders.send_many(range(3), priority="high")
+    orders.send("first", order_key="cart", delay=3600)
+    orders.send("second", order_key="cart")
+    assert command("pause", "orders", "--priority", "low") == "orders is paused for priority low.\n"
+
+    found = command.json("stats", "orders")
+    assert (found["by_priority"]["10"]["ready"], found["delayed"]) == (3, 1)
+    assert found["paused"] == list(range(-100, 0))
+    assert [(key["key"], key["waiting"]) for key in found["blocked_keys"]] == [("cart", 1)]
+    shown = command("stats")
+    assert ["high", "3", "0", "0", "0"] in [line.split()[:5] for line in shown.splitlines()]
+    assert "'cart': its first message is delayed" in shown
+
+    assert command("resume", "orders") == "orders is not paused.\n"
+    assert not orders.stats().paused
+
+
+@sqlite_only
+def test_peek_shows_the_most_urgent_and_claims_nothing(command, app):
+    orders = app.queue("orders")
+    orders.send({"item": "tea"})
+    orders.send(b"\xff\x00", priority="high")
+    raw, tea = command.json("peek", "orders")
+    assert (raw["body"], raw["body_encoding"], tea["body"]) == ("/wA=", "base64", {"item": "tea"})
+    assert orders.stats().ready == 2
+    assert "did you mean 'orders'?" in command.error("peek", "ordres")
+
+
+def test_dead_letters_are_shown_retried_and_purged(command, app):
+    orders = app.queue("orders", attempts=1)
+    orders.handler()(lambda message: 1 / 0)
+    orders.send_many(ferryq.Outgoing(name, id=name) for name in "abc")
+    app.drain()
+
+    assert [letter["id"] for letter in command.json("dead", "list", "orders")] == ["a", "b", "c"]
+    assert "Traceback" in command("dead", "show", "orders", "b")
+    assert "--all" in command.error("dead", "purge", "orders")
+    assert "no dead letter 'z'" in command.error("dead", "purge", "orders", "a", "z")
+    assert command("dead", "retry", "orders", "a") == "Retried 1 dead letter.\n"
+    assert command.json("dead", "purge", "orders", "--all") == {"purged": 2}
+    assert (orders.stats().ready, orders.stats().dead) == (1, 0)
+
+
+def test_subscriptions_steer_the_next_send(command, app):
+    command("subscriptions", "set", "events", "eu", "--filter", '{"region": "EU"}')
+    command("subscriptions", "set", "events", "big", "--filter", "amount > 100")
+    records = '{"region": "EU", "amount": 5}\n{"region": "US", "amount": 500}\n'
+    fields = ["--property-field", "region", "--property-field", "amount"]
+    command("send", "events", *fields, input=records)
+    assert [letter.body["amount"] for letter in app.queue("events/eu").peek()] == [5]
+    assert [letter.body["amount"] for letter in app.queue("events/big").peek()] == [500]
+
+    assert "--discard" in command.error("subscriptions", "remove", "events", "eu")
+    command("subscriptions", "remove", "events", "eu", "--discard")
+    remaining = command.json("subscriptions", "list")
+    assert remaining == [{"topic": "events", "name": "big", "filter": "amount > 100"}]
