@@ -18,13 +18,15 @@ class Hours:
         window = WINDOW.fullmatch(text.strip()) if isinstance(text, str) else None
         if window is None:
             raise ConfigError(
-                f"bad hours {text!r}: write them as '22:00-06:00' or '22:00-06:00 Europe/Stockholm'"
+                f"bad hours {text!r:.60}: write them as '22:00-06:00' or '22:00-06:00 Europe/Stockholm'"
             )
         self._zone = zone_named(window[3] or "UTC")
         self._start, end = _minutes(window[1]), _minutes(window[2])
         self._length = end - self._start + (MINUTES_A_DAY if end < self._start else 0)
         if not self._length:
-            raise ConfigError(f"the hours {text!r} end as they start: for all day, use 00:00-24:00")
+            raise ConfigError(
+                f"the hours {text!r:.60} end as they start: for all day, use 00:00-24:00"
+            )
 
     def is_open(self, moment: float) -> bool:
         now = datetime.fromtimestamp(moment, self._zone)

@@ -13,7 +13,7 @@ from itertools import accumulate, count, islice
 from operator import attrgetter
 from typing import NamedTuple, Protocol, TypeVar
 
-from ferryq.policy.priority import band
+from ferryq.policy.priority import BANDS, band
 from ferryq.policy.shares import Shares
 
 FindTenants = Callable[[int, str, int], list[str]]
@@ -139,7 +139,7 @@ class Lanes:
             if self._shares:
                 self._shares.spend(band(priority), counts[priority])
         if takes and self.levels[takes[-1].priority].tenanted:
-            rows = self._interleaved(rows)
+            rows = _tenant_by_tenant(rows, takes)
         for priority, limit in {take.priority: take.limit for take in takes}.items():
             level = self.levels[priority]
             if counts[priority] < min(wanted, 1 if level.tenanted else limit):
@@ -147,6 +147,8 @@ class Lanes:
             wanted -= counts[priority]
         if self._aging:
             rows.sort(key=lambda row: (-self.effective(row.priority, row.ready_at, now), row.seq))
+        if self._shares and len(counts) > 1:
+            rows = _in_proportion(rows, self._shares)
         return rows
 
     @staticmethod
@@ -184,12 +186,19 @@ class Lanes:
         self._next_tenant[priority] = tenants[spare - 1] + "\x01"
         return [Take(priority, name, 0, each + (n < spare)) for n, name in enumerate(tenants)]
 
-    @staticmethod
-    def _interleaved(rows: list[C]) -> list[C]:
-        turns = {(row.priority, row.tenant): count() for row in rows}
-        return sorted(rows, key=lambda row: (-row.priority, next(turns[row.priority, row.tenant])))
-
     @property
     def needs_fresh_survey(self) -> bool:
         """Ages can only be compared between the messages that are now at the heads."""
         return bool(self._aging) and len(self.levels) > 1
+
+
+def _tenant_by_tenant(rows: list[C], takes: list[Take]) -> list[C]:
+    turns = {take[:2]: count(place, len(takes)) for place, take in enumerate(takes)}
+    return sorted(rows, key=lambda row: (-row.priority, next(turns[row.priority, row.tenant])))
+
+
+def _in_proportion(rows: list[C], shares: Shares[str]) -> list[C]:
+    """Mixed, so that the weights hold over any stretch of a long claim."""
+    steps = {name: 1 / shares.weight(name) for name in BANDS}
+    turns = {name: count(step / 2, step) for name, step in steps.items()}
+    return sorted(rows, key=lambda row: next(turns[band(row.priority)]))

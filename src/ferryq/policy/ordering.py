@@ -5,6 +5,8 @@ from itertools import count
 
 from ferryq.policy.shares import Shares
 
+LONGEST_TURN = 100
+
 Rank = tuple[int, int]
 """A queue's place in its pool, then a priority. The greater runs first."""
 
@@ -35,10 +37,15 @@ class QueueOrder:
             tops, key=lambda queue: (-self.place(queue), -tops[queue], self._served.get(queue, 0))
         )
 
-    def portion(self, queue: str, wanted: int, contenders: Sequence[str]) -> int:
-        """A light queue takes short turns, so that the shares hold over short stretches too."""
+    def portion(self, queue: str, wanted: int, least: int, contenders: Sequence[str]) -> int:
+        """Weighted turns are short, so that the shares hold over short stretches too.
+
+        `least` is what fills a batch or the free slots.
+        """
         if not self._shares:
             return wanted
+        if len(contenders) > 1:
+            wanted = min(wanted, max(least, LONGEST_TURN))
         heaviest = max(map(self._shares.weight, contenders))
         return max(1, round(wanted * self._shares.weight(queue) / heaviest))
 

@@ -23,14 +23,14 @@ class Schedule:
         self.tz = tz
         self._zone = zone_named(tz)
         if not isinstance(cron, str):
-            raise ConfigError(f"the cron expression {cron!r} is not text: {SHAPE}")
+            raise ConfigError(f"the cron expression {cron!r:.60} is not text: {SHAPE}")
         try:
             ticks = CronSim(cron, datetime(2000, 1, 1))
         except (CronSimError, RecursionError, ValueError) as error:
-            raise ConfigError(f"bad cron expression {cron!r} ({error}): {SHAPE}") from None
+            raise ConfigError(f"bad cron expression {cron!r:.60} ({error}): {SHAPE}") from None
         if next(ticks, None) is None:
             raise ConfigError(
-                f"the cron expression {cron!r} never fires: check its days and months"
+                f"the cron expression {cron!r:.60} never fires: check its days and months"
             )
         self._six_fields = " ".join(ticks.parts)
         self._every_hour = len(ticks.hours) == 24

@@ -13,6 +13,6 @@ def zone_named(name: str) -> tzinfo:
         return ZoneInfo(name)
     except (KeyError, OSError, TypeError, ValueError):
         raise ConfigError(
-            f"unknown time zone {name!r}: use a name such as 'Europe/Stockholm', "
+            f"unknown time zone {name!r:.60}: use a name such as 'Europe/Stockholm', "
             "and install tzdata if this host has no zones"
         ) from None

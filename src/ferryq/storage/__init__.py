@@ -1,10 +1,16 @@
 """Where messages are kept. `link` and `database` are the interface that each back end fills in."""
 
 import os
+import re
 from pathlib import Path
 
 from ferryq.errors import ConfigError
 from ferryq.storage.database import Database
+
+# Taken for a path, these would put a password in a file's name.
+MEANT_FOR_POSTGRES = (
+    r"\s*(postgres(ql)?(:|//)|(host|hostaddr|port|dbname|user|password|service)\s*=)"
+)
 
 
 def open_database(
@@ -18,7 +24,7 @@ def open_database(
         return _postgres(f"postgresql://{rest}", listen_url)
     if is_url and dialect == "sqlite":
         location = rest.removeprefix("/")
-    elif is_url or location.startswith(("host=", "dbname=", "postgres:", "postgresql:", "user=")):
+    elif is_url or re.match(MEANT_FOR_POSTGRES, location, re.IGNORECASE):
         raise ConfigError(
             "the database must be a SQLite file's path or a postgresql:// URL"
             + (f", not a {scheme!r:.30} URL" if scheme.isalnum() and is_url else "")

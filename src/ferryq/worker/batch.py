@@ -15,11 +15,11 @@ from ferryq.storage.link import Link, Terms
 from ferryq.storage.rows import Reply, Row, Setback
 from ferryq.worker import delivery
 from ferryq.worker.delivery import Call
+from ferryq.worker.desk import LOOK_AROUND_EVERY
 from ferryq.worker.failures import HandlerTimeout, Unfit
 from ferryq.worker.feed import Feed
 from ferryq.worker.handlers import Form, Handler, Scope
 
-LOOK_AROUND_EVERY = 0.0005
 OWN_WRITERS_PATIENCE = 0.1
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from datetime import UTC, datetime
+from itertools import product
 from time import monotonic
 
 from ferryq import bodies
@@ -89,7 +90,9 @@ class Chores:
 
     def _pulse(self) -> None:
         # A queue with a known backlog surveys itself.
-        busy = {name for pool in self._pools for name, f in pool.active.items() if f.lanes.levels}
+        busy = {
+            name for pool in self._pools for name, f in pool.agenda.active.items() if f.lanes.levels
+        }
         pulse = self._source.pulse(self._queues)
         self._pulse_at = monotonic() + min(PULSE_EVERY, self._source.lease / 5)
         if self._keeper:
@@ -99,6 +102,8 @@ class Chores:
             Ring("returned" if queue in busy else "ready", queue, priority)
             for queue, priority in pulse.tops.items()
         )
+        for pool, (queue, top) in product(self._pools, pulse.tops.items()):
+            pool.glimpsed(queue, top)
         if pulse.untidy and self._sweep_at is None:
             self._sweep_at = 0.0
         if pulse.others_lapsed and monotonic() >= self._recover_from:
@@ -108,7 +113,7 @@ class Chores:
             self._registered = False
             self.reconnected()
             for pool in self._pools:
-                for feed in pool.active.values():
+                for feed in pool.agenda.active.values():
                     feed.flush()
         if pulse.revision != self._source.revision:
             self._outdated = True

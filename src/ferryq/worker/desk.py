@@ -8,17 +8,28 @@ import os
 import select
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from io import FileIO
 from math import ceil
 from time import monotonic
+from typing import TYPE_CHECKING
 
+from ferryq.errors import StorageError
 from ferryq.storage.rings import Bell, Ring
-from ferryq.storage.source import Source, by_queue
+from ferryq.storage.rows import Row
+from ferryq.storage.source import Outcomes, Source, by_queue
 from ferryq.worker.handlers import WorkerPlan
 from ferryq.worker.meter import Meter
 from ferryq.worker.slots import Slots
+
+if TYPE_CHECKING:
+    from ferryq.worker.feed import Feed
+
+LOOK_AROUND_EVERY = 0.0005
+PAUSE_AFTER_OUTAGE = 0.25
+WORTH_A_THREAD = 200
 
 
 class Desk:
@@ -28,6 +39,10 @@ class Desk:
         self.meter = Meter(plan.queues)
         self.outcomes = by_queue()
         """Not yet stored. Only the dispatcher touches them."""
+        self.suspects: deque[tuple[Feed, Row]] = deque()
+        """Claimed, to be run with nothing else in flight."""
+        self.settling = False
+        """Whether a slot's thread is storing acknowledgements."""
         self.errands: deque[Callable[[], object]] = deque()
         self.rings: deque[Ring] = deque()
         self.on_ring: Callable[[Ring], None] = lambda _: None
@@ -53,12 +68,50 @@ class Desk:
         return not self.writer_taken
 
     def settle(self) -> None:
-        if self.outcomes and self.may_write():
-            self.source.settle(self.outcomes)
-            settled, self.outcomes = self.outcomes, by_queue()
-            for queue, outcomes in settled.items():
-                self.meter.handled(queue, outcomes.handled, self.database.now())
-                self.meter.set_back(queue, outcomes.setbacks)
+        if not self.outcomes or not self.may_write():
+            return
+        outcomes = self.outcomes
+        if self._can_settle_aside(outcomes.values()):
+            self.outcomes, self.settling = by_queue(), True
+            self.slots.run(partial(self._settle_aside, outcomes), then=self.wake)
+        else:
+            self._settle_here()
+
+    def _settle_here(self) -> None:
+        self.source.settle(self.outcomes)
+        settled, self.outcomes = self.outcomes, by_queue()
+        self._count(settled)
+
+    def _can_settle_aside(self, outcomes: Collection[Outcomes]) -> bool:
+        """The next claim need not wait for acknowledgements, which make nothing ready."""
+        return (
+            not (self.database.single_writer or self.settling or self.stopping)
+            and not any(each.setbacks or each.released for each in outcomes)
+            and sum(len(each.handled) for each in outcomes) >= WORTH_A_THREAD
+        )
+
+    def _settle_aside(self, outcomes: Mapping[str, Outcomes]) -> None:
+        stored = False
+        with suppress(StorageError):
+            self.source.settle(outcomes)
+            stored = True
+
+        def finish() -> None:
+            self.settling = False
+            if stored:
+                self._count(outcomes)
+                return
+            for queue, unsettled in outcomes.items():
+                self.outcomes[queue].handled += unsettled.handled
+                self.outcomes[queue].replies += unsettled.replies
+            self._settle_here()  # where its error, if it comes again, is dealt with
+
+        self.errands.append(finish)
+
+    def _count(self, settled: Mapping[str, Outcomes]) -> None:
+        for queue, outcomes in settled.items():
+            self.meter.handled(queue, outcomes.handled, self.database.now())
+            self.meter.set_back(queue, outcomes.setbacks)
 
     def later(self, errand: Callable[[], object]) -> None:
         self.errands.append(errand)

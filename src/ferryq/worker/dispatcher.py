@@ -18,7 +18,7 @@ from ferryq.storage.rings import Ring
 from ferryq.storage.source import Interest, Outdated
 from ferryq.storage.store import Store
 from ferryq.worker.chores import Chores
-from ferryq.worker.desk import Desk
+from ferryq.worker.desk import PAUSE_AFTER_OUTAGE, Desk
 from ferryq.worker.feed import Feed
 from ferryq.worker.handlers import QueuePlan, WorkerPlan
 from ferryq.worker.meter import Report
@@ -28,7 +28,6 @@ from ferryq.worker.run import Run
 from ferryq.worker.slots import Slots
 
 DEFAULT_LEASE = 15.0
-PAUSE_AFTER_OUTAGE = 0.25
 DRAINS_PATIENCE = 60.0
 LAST_WORDS = 3.0
 
@@ -174,7 +173,7 @@ class Dispatcher:
         for pool in self.pools:
             for feed in pool.feeds.values():
                 if feed.pause(declarations[feed.name].paused):
-                    pool.active[feed.name] = feed
+                    pool.agenda.touch(feed)
 
     # Dispatching
 
@@ -184,7 +183,7 @@ class Dispatcher:
 
     def _active_feeds(self) -> Iterator[Feed]:
         for pool in self.pools:
-            yield from pool.active.values()
+            yield from pool.agenda.active.values()
 
     def _room(self) -> int:
         """How many bytes of bodies the next claim may take. It always gets one message."""
@@ -205,13 +204,13 @@ class Dispatcher:
                 most = self._plan.most_slots - sum(len(each.runs) for each in self.pools) + lent
             pool.dispatch(most)
             self._worked |= bool(pool.runs)
-        if any(feed.suspects for feed in self._active_feeds()):
+        if self._desk.suspects:
             self._desk.wake_in(0)
 
     def _in_turn(self) -> list[Pool]:
         if len(self.pools) == 1:
             return self.pools
-        tops = {pool: max(pool.tops().values(), default=None) for pool in self.pools}
+        tops = {pool: max(pool.agenda.tops.values(), default=None) for pool in self.pools}
         if self._plan.most_slots is not None:
             return sorted(self.pools, key=lambda pool: -(tops[pool] or 0))
         self._writer.contend([pool for pool, top in tops.items() if top is not None])
@@ -219,21 +218,21 @@ class Dispatcher:
 
     def _isolate_suspects(self) -> bool:
         """Run each repeat suspect with nothing else in flight. Tells whether that is going on."""
-        suspecting = [(p, feed) for p in self.pools for feed in p.active.values() if feed.suspects]
-        running = list(self._runs())
-        self._isolating = bool(suspecting or (self._isolating and running))
+        suspects, running = self._desk.suspects, list(self._runs())
+        self._isolating = bool(suspects or (self._isolating and running))
         if not self._isolating:
             return False
         for feed in self._active_feeds():
             feed.flush()
         self._resume(running)
         self._desk.settle()
-        if suspecting and not running:
-            pool, feed = suspecting[0]
-            self._desk.source.mark_alone(feed.name, feed.suspects[0])
+        if suspects and not running and not self._desk.settling:
+            feed, row = suspects[0]
+            self._desk.source.mark_alone(feed.name, row)
+            suspects.popleft()
             feed.urgent, self._worked = None, True
-            feed.buffer.append(feed.suspects.popleft())
-            pool.start_run(feed)
+            feed.buffer.append(row)
+            next(pool for pool, each in self._feeds[feed.name] if each is feed).start_run(feed)
         return True
 
     @staticmethod
@@ -247,11 +246,13 @@ class Dispatcher:
     def _drained(self) -> bool:
         """Nothing is ready once a fresh look at every queue has brought no work."""
         desk = self._desk
-        if any(pool.runs or (pool.active and pool.is_open) for pool in self.pools):
+        if desk.suspects or any(
+            pool.runs or (pool.agenda.active and pool.is_open) for pool in self.pools
+        ):
             if not any(pool.runs for pool in self.pools):
                 desk.wake_in(0.001)
             return False
-        if desk.outcomes or desk.rings or desk.errands or self._chores.pending:
+        if desk.outcomes or desk.rings or desk.errands or desk.settling or self._chores.pending:
             desk.wake_in(0.001)
             return False
         if self._worked:
@@ -275,7 +276,7 @@ class Dispatcher:
                 if not run.abandoned:
                     run.abandon()
         desk.settle()
-        if running or desk.errands:
+        if running or desk.errands or desk.settling:
             return False
         self._chores.store_history()
         desk.source.leave()

@@ -53,7 +53,7 @@ def _judged(row: Row, error: BaseException, retries: Retries) -> tuple[Verdict, 
     if isinstance(error, Unfit):
         return error.verdict, str(error)
     if isinstance(error, Reject):
-        return REJECTED, _text(getattr(error, "reason", error))
+        return REJECTED, _text(getattr(error, "reason", error)) or "rejected"
     if isinstance(error, Retry):
         after = getattr(error, "after", None)
         try:

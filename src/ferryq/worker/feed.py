@@ -25,7 +25,6 @@ from ferryq.worker.permits import Permits
 CHEAP_SURVEY = 0.002
 SURVEY_SPACING = 20  # times its cost, for a survey that has dead or foreign rows to pass
 SURVEY_WHILE_CLAIMING = 0.05
-SURVEY_WHILE_WAITING = 0.5
 STALE_BUFFER = 0.25
 EVERYTHING: Rank = (1, 0)
 """A rank that overtakes any message."""
@@ -47,10 +46,12 @@ class Feed:
         """Held to take or return several rows of the buffer at once."""
         self.urgent: Rank | None = None
         """The most urgent arrival since the last claim. Slots stop at a row that it overtakes."""
-        self.suspects: deque[Row] = deque()
-        """Claimed, to be run with nothing else in flight."""
+        self.low_water = -1
+        """The buffer's length at which a slot wakes the dispatcher to claim more."""
         self.backlog_at: int | None = None
         """The lowest priority of the last claim, if that left more behind."""
+        self.outages_in = 0, 0
+        """The message that was running when a connection last broke, and how often in a row."""
         self.claim_cost = 0.0
         self.mean_size = 0
         """Of the bodies last claimed."""
@@ -102,7 +103,7 @@ class Feed:
 
     @property
     def idle(self) -> bool:
-        return not (self.buffer or self.lanes.levels or self.unsure or self.suspects)
+        return not (self.buffer or self.lanes.levels or self.unsure)
 
     def arrived(self, priority: int) -> None:
         self.lanes.arrived(priority)
@@ -119,16 +120,16 @@ class Feed:
 
     # Surveying
 
-    def keep_fresh(self) -> list[int]:
+    def keep_fresh(self, survey_every: float) -> list[int]:
         """Give back a buffer that is not moving, and survey if it is time. Gives new priorities."""
         if self.buffer and monotonic() - self._filled_at > STALE_BUFFER:
             self.flush()
             self.pace.stalled()
         known = set(self.lanes.levels)
         confirming = self.unsure and not known and not self.buffer
-        due_in = self._survey_due_in(0 if confirming else SURVEY_WHILE_WAITING)
+        due_in = self._survey_due_in(0 if confirming else survey_every)
         if due_in > 0 or self.desk.writer_taken:
-            self.desk.wake_in(due_in if due_in > 0 else SURVEY_WHILE_WAITING)
+            self.desk.wake_in(due_in if due_in > 0 else survey_every)
             return []
         self._survey(1)
         return list(self.lanes.levels.keys() - known)
@@ -245,7 +246,7 @@ class Feed:
                 dead = self.setback(row, failures.Unfit.discarded(WORKER_DIED))
                 self.desk.outcomes[self.name].setbacks.append(dead)
             else:
-                self.suspects.append(row)
+                self.desk.suspects.append((self, row))
 
     # Handing back
 

@@ -3,23 +3,25 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import msgspec
 
 from ferryq import bodies
+from ferryq.errors import CommitUnknown, Unavailable
 from ferryq.policy.ordering import Rank
 from ferryq.storage.rows import Extras, Reply, Row
 from ferryq.worker import delivery
 from ferryq.worker.delivery import Call
+from ferryq.worker.desk import LOOK_AROUND_EVERY, PAUSE_AFTER_OUTAGE
 from ferryq.worker.failures import HandlerTimeout, Unfit
 from ferryq.worker.feed import Feed
 from ferryq.worker.handlers import Form
 from ferryq.worker.run import Run
 
-LOOK_AROUND_EVERY = 0.0005
 COLLECT_EVERY = 0.02
 
 
@@ -72,6 +74,8 @@ class PlainRun(Run):
         ).form is not self.form:
             feed.buffer.appendleft(row)
             return None
+        if len(feed.buffer) == feed.low_water:
+            self.desk.wake()
         return row
 
     def _work(self) -> Iterator[tuple[Row, list[Call]]]:
@@ -136,8 +140,12 @@ class PlainRun(Run):
         extras = Extras.unpack(row.extras)
         extras.progress = msgspec.Raw(bodies.encode(state, "the state"))
         row.extras = extras.packed()
-        if not self.abandoned:
-            self.desk.source.save_extras(self.feed.name, row)
+        while not self.abandoned:
+            # Raised into the handler, an outage would cost the message an attempt.
+            with suppress(Unavailable, CommitUnknown):
+                return self.desk.source.save_extras(self.feed.name, row)
+            sleep(PAUSE_AFTER_OUTAGE)
+        return None
 
     def _pause(self) -> Future[None] | None:
         if self.abandoned or self.desk.stopping or not self._should_lend(self):

@@ -6,8 +6,8 @@ from time import monotonic
 from ferryq.policy import preemption
 from ferryq.policy.batching import SLOW_BATCH, Batching
 from ferryq.policy.ordering import QueueOrder, Rank
-from ferryq.policy.scaling import Demand, Scaler
-from ferryq.policy.targets import target_for
+from ferryq.policy.scaling import Scaler
+from ferryq.worker.agenda import Agenda
 from ferryq.worker.desk import Desk
 from ferryq.worker.feed import Feed
 from ferryq.worker.handlers import Form, PoolPlan
@@ -34,8 +34,8 @@ class Pool:
             name: Feed(desk, desk.plan.queues[name], plan, self._order.place(name), batching[name])
             for name in plan.priorities
         }
-        self.active: dict[str, Feed] = {}
-        """The feeds that have, or may have, work."""
+        self.agenda = Agenda(desk, self.make_way)
+        self._only_batches = all(feed.only_batches for feed in self.feeds.values())
         self.runs: dict[Run, None] = {}
         self.batches: set[TransactedRun] = set()
         self.size = plan.concurrency.least
@@ -50,7 +50,14 @@ class Pool:
     def arrived(self, feed: Feed, priority: int) -> None:
         if priority in feed.allowed:
             feed.arrived(priority)
-            self.active[feed.name] = feed
+            self.agenda.touch(feed)
+
+    def glimpsed(self, queue: str, top: int) -> None:
+        """A top priority that this pool leaves alone may hide one that it serves."""
+        feed = self.feeds.get(queue)
+        if feed and top not in feed.allowed and min(feed.allowed, default=top) < top:
+            feed.unsure = True
+            self.agenda.touch(feed)
 
     def make_way(self, feed: Feed, priority: int) -> None:
         """Rule 6: tell the slots that stand in a new message's way. Any thread may call this."""
@@ -68,38 +75,16 @@ class Pool:
     # Filling slots
 
     def refresh(self) -> None:
-        now = self._desk.database.now()
-        self.is_open = self.plan.hours is None or self.plan.hours.is_open(now)
-        working = {run.feed for run in self.runs}
-        for feed in list(self.active.values()):
-            if not self.is_open:
-                feed.flush()
-                continue
-            for priority in feed.keep_fresh():
-                self.make_way(feed, priority)
-            if feed.idle and feed not in working:
-                del self.active[feed.name]
+        hours = self.plan.hours
+        self.is_open = hours is None or hours.is_open(self._desk.database.now())
+        if self.is_open:
+            self.agenda.refresh({run.feed for run in self.runs})
+        else:
+            self.agenda.put_off()
         if self._scaler:
-            self.size = self._scaler.resize(self._demand(now), monotonic())
-            if self.active:
+            self.size = self._scaler.resize(self.agenda.demand(len(self.runs)), monotonic())
+            if self.agenda.tops:
                 self._desk.wake_in(RESCALE_EVERY)
-
-    def _demand(self, now: float) -> Demand:
-        waits = [
-            (now - min(level.ready_at, default=now), target_for(feed.queue.targets, priority))
-            for feed in self.active.values()
-            if feed.top(now) is not None
-            for priority, level in feed.lanes.levels.items()
-        ]
-        waits += [(0.0, None) for feed in self.active.values() if feed.buffer]
-        if not waits:
-            return Demand(len(self.runs), None)
-        return Demand(len(self.runs), *max(waits, key=lambda w: w[0] / (w[1] or 1e9)))
-
-    def tops(self) -> dict[str, int]:
-        now = self._desk.database.now()
-        feeds = self.active.values() if self.is_open else ()
-        return {feed.name: top for feed in feeds if (top := feed.top(now)) is not None}
 
     def dispatch(self, most: int) -> None:
         """Start what can be started, in at most `most` more slots."""
@@ -113,12 +98,17 @@ class Pool:
                 paused.remove(first)
                 first.resume()
         self._note_waiting(saturated=free <= 0)
-        if len(self.active) == 1 and not paused and self.is_open:
-            self._claim_ahead(*self.active.values())
+        if len(self.agenda.active) == 1 and not paused and self.is_open:
+            self._claim_ahead(*self.agenda.active.values())
 
     def _start_next(self, free: int, lender: Rank | None) -> bool:
         """Whether anything was started or claimed. A lent slot takes only more urgent work."""
-        tops = self.tops()
+        if self._desk.writer_taken and self._only_batches:
+            self._desk.writer_wanted |= len(self.agenda.tops) > any(
+                run.feed.name in self.agenda.tops for run in self.batches
+            )
+            return False
+        tops = self.agenda.tops.copy()
         names = self._order.arrange(tops, holding=lambda name: bool(self.feeds[name].buffer))
         for name in names:
             feed = self.feeds[name]
@@ -135,7 +125,8 @@ class Pool:
                     continue
                 above = max(above, feed.backlog_at)
             urgent = self._top_up(feed, free, above, names)
-            if (top := feed.top(self._desk.database.now())) is None:
+            self.agenda.touch(feed)
+            if (top := self.agenda.update(feed)) is None:
                 continue
             if top < tops[name] and len(names) > 1 and not self.plan.queue_weights:
                 return True  # what was heard of is gone, so the choice must be made again
@@ -156,9 +147,9 @@ class Pool:
         if urgent and feed.has_batches and not self._may_open(feed):
             return urgent  # the open batch is about to make way
         feed.urgent = None
-        wanted = self._order.portion(feed.name, feed.appetite(free, self.size), contenders)
-        enough = min(wanted, feed.batching.limit if feed.has_batches else free)
-        if len(feed.buffer) < enough and feed.lanes.levels:
+        enough = feed.batching.limit if feed.has_batches else free
+        wanted = self._order.portion(feed.name, feed.appetite(free, self.size), enough, contenders)
+        if len(feed.buffer) < min(wanted, enough) and feed.lanes.levels:
             claimed = feed.fill(wanted - len(feed.buffer), above, self._room())
             self._order.served(feed.name, claimed)
         return urgent
@@ -178,7 +169,7 @@ class Pool:
     def _start(self, feed: Feed, free: int, *, urgent: bool) -> bool:
         if not feed.only_batches and feed.has_batches and not self._may_open(feed):
             feed.let_plain_ahead()
-        if not (row := feed.next_row()) or feed.suspects:
+        if not (row := feed.next_row()) or self._desk.suspects:
             return False
         if feed.deliveries.handler(row).rules is None:
             return self._start_plain(feed, 1 if feed.has_batches else free)
@@ -217,27 +208,39 @@ class Pool:
             run = kind(feed, self._ended, self._should_lend)
         self.runs[run] = None
         run.start()
+        self.agenda.touch(feed)
+        self.agenda.update(feed)
         run.watch()
 
     def _claim_ahead(self, feed: Feed) -> None:
-        """While a quick batch runs, let the server claim the next."""
-        limit = feed.batching.limit
-        if (
-            self.batches
-            and feed.only_batches
-            and not (self._desk.database.single_writer or feed.permits or feed.buffer)
-            and feed.lanes.levels
-            and not self._overtakes_a_batch(feed)
-            and feed.pace.quick(limit, within=SLOW_BATCH)
-        ):
+        """While quick handlers run, let the database claim what they will need next."""
+        if not self.runs or not feed.lanes.levels or feed.permits:
+            return
+        single_writer = self._desk.database.single_writer
+        if feed.only_batches:
+            wanted = feed.appetite(1, self.size)
+            quick = feed.pace.quick(feed.batching.limit, within=SLOW_BATCH)
+            due = quick and not (single_writer or feed.buffer or self._overtakes_a_batch(feed))
+        else:
+            wanted = feed.pace.ahead(self.size)
+            # SQLite works in this process, so it can only overlap with handlers that wait.
+            overlaps = not (single_writer and feed.pace.never_waits) and not feed.has_batches
+            feed.low_water = wanted // 2 if overlaps else -1
+            overtaken = feed.urgent and any(map(feed.overtaken, feed.buffer.copy()))
+            low = wanted > 0 and len(feed.buffer) <= (
+                wanted if feed.pace.never_waits else wanted // 2
+            )
+            due = overlaps and low and not (overtaken or self._desk.database.rest())
+        if due:
             feed.urgent = None
-            feed.fill(feed.appetite(1, self.size), ANY_URGENCY, self._room())
+            feed.fill(wanted, ANY_URGENCY, self._room())
+            self._desk.wake_in(0)
 
     def _ended(self, run: Run) -> None:
         if run in self.runs:
             run.watch()
             del self.runs[run]
-            self.active[run.feed.name] = run.feed
+            self.agenda.touch(run.feed)
         if isinstance(run, TransactedRun) and run in self.batches:
             self.batches.remove(run)
             self._desk.writer_taken = False
@@ -246,7 +249,7 @@ class Pool:
     # Preemption
 
     def _note_waiting(self, *, saturated: bool) -> None:
-        tops = self.tops() if saturated else {}
+        tops = self.agenda.tops if saturated else {}
         best = max(((self.feeds[name].place, top) for name, top in tops.items()), default=None)
         if best is None:
             self._waiting = None

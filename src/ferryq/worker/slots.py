@@ -1,6 +1,5 @@
 """The threads and the event loop on which handlers run, each started when first needed."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -37,10 +36,9 @@ class Slots:
             job, then = order
             try:
                 job()
-            except BaseException:
-                logging.getLogger("ferryq").exception("a slot failed")
-            self._idle.append(inbox)
-            then()
+                self._idle.append(inbox)
+            finally:
+                then()
 
     def run_async(self, job: Coroutine[Any, Any, None]) -> "Future[None]":
         import asyncio

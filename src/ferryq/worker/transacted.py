@@ -13,12 +13,13 @@ from ferryq.policy.batching import Abort, Closed
 from ferryq.storage.link import Busy, ClaimLost, Trouble
 from ferryq.storage.rows import Row, Setback, weight
 from ferryq.worker.batch import Batch
+from ferryq.worker.desk import PAUSE_AFTER_OUTAGE
 from ferryq.worker.failures import HandlerTimeout
 from ferryq.worker.feed import Feed
 from ferryq.worker.run import Run
 
-PAUSE_AFTER_OUTAGE = 0.25
 PAUSE_AFTER_CONFLICT = 0.01
+NO_COINCIDENCE = 5
 
 log = logging.getLogger("ferryq")
 
@@ -158,6 +159,8 @@ class TransactedRun(Run):
             self._return(rows)
             return None
         lost = isinstance(error, ClaimLost) or not batch.began_at
+        if trouble is Trouble.OUTAGE and self._keeps_breaking_connections(batch):
+            trouble = None
         if trouble is Trouble.OUTAGE or (lost and not trouble):
             self._give_up(rows, error)
             return None
@@ -178,6 +181,15 @@ class TransactedRun(Run):
         if cause is Abort.CONFLICT:
             sleep(random.uniform(0, PAUSE_AFTER_CONFLICT))
         return False
+
+    def _keeps_breaking_connections(self, batch: Batch) -> bool:
+        """Outage after outage in the same message's handler is that message's doing."""
+        suspect, count = self.feed.outages_in
+        if not batch.running or self.desk.database.single_writer:
+            return False
+        count = count + 1 if batch.running.seq == suspect else 1
+        self.feed.outages_in = batch.running.seq, count
+        return count >= NO_COINCIDENCE
 
     def _count_rollback(self) -> None:
         self.desk.meter.activities[self.feed.name].rollbacks += 1

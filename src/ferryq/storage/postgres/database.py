@@ -15,7 +15,7 @@ from psycopg.rows import tuple_row
 
 from ferryq.errors import ConfigError, StorageError, Unavailable
 from ferryq.storage.database import Database, atomically, schema
-from ferryq.storage.link import Link
+from ferryq.storage.link import Link, ended_by_user
 from ferryq.storage.postgres.bell import Merger, NotifyBell
 from ferryq.storage.postgres.connection import Connection
 from ferryq.storage.postgres.link import OUTAGES, PLANNER, PostgresLink
@@ -153,6 +153,8 @@ class PostgresDatabase(Database):
                 f"tx must be a psycopg connection to {self.label}, "
                 f"not a {type(connection).__module__}.{type(connection).__name__}"
             )
+        if isinstance(connection, Connection) and not connection.lent:
+            raise ended_by_user("this tx belongs to a transaction that has ended")
         link = PostgresLink(self, connection)
         if connection not in self._verified or time.monotonic() - self._clock_read_at > CLOCK_HOLDS:
             with self.beside(link) as own:

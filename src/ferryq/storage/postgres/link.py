@@ -232,7 +232,7 @@ class PostgresLink(Link):
             self.database.terminate(other, self._name)
 
     def trouble(self, error: BaseException) -> Trouble | None:
-        state = getattr(error, "sqlstate", None)
+        state = error.sqlstate if isinstance(error, psycopg.Error) else None
         if state in CONFLICTS or (state == LOCK_TIMEOUT and self._terms.batch_of is not None):
             return Trouble.CONFLICT
         if self.connection.closed or (state == "53100" and not self.intact()):

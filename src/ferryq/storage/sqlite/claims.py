@@ -38,8 +38,13 @@ TAKE_PLAIN = f"""
     end from {LANE}
 """
 BLANK = Row(0, 0, 0, 0, 0, 0, None, 0, None, "", None, None, None, None, b"")
-MARK = "update ferryq_messages set state = 1, claim = :claim where seq in :seqs"
+MARK = "update ferryq_messages set state = 1, claim = :claim, spare = null where seq in :seqs"
 CURRENT = "select 1 from ferryq_meta, ferryq_workers where revision = :revision and id = :worker"
+
+
+def with_spare_room(schema: str) -> str:
+    """A claim takes the place of `spare`: a row that keeps its size is not written anew."""
+    return schema.replace("claim bigint,", f"claim bigint, spare bigint default {2**62},")
 
 
 def survey(link: "SqliteLink", queue: str, kinds: Kinds, depth: int) -> list[Head]:

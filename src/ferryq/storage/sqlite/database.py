@@ -13,9 +13,9 @@ from typing import Any
 from ferryq.errors import ConfigError, StorageError, Unavailable
 from ferryq.limits import MIB
 from ferryq.storage.database import Database, atomically, schema
-from ferryq.storage.link import Link
+from ferryq.storage.link import Link, ended_by_user
 from ferryq.storage.rings import Bell, Ring
-from ferryq.storage.sqlite import forking
+from ferryq.storage.sqlite import claims, forking
 from ferryq.storage.sqlite.bell import PipeBell, Ringer
 from ferryq.storage.sqlite.connection import Connection
 from ferryq.storage.sqlite.link import BEGIN, ROLLBACK, SqliteLink, error_code
@@ -130,7 +130,9 @@ class SqliteDatabase(Database):
 
     def _ensure_schema(self, link: SqliteLink) -> None:
         if not self._has_schema(link):
-            for statement in schema().replace(" serial ", " integer ").split(";\n"):
+            for statement in claims.with_spare_room(
+                schema().replace(" serial ", " integer ")
+            ).split(";\n"):
                 link.execute(statement)
 
     @contextmanager
@@ -141,6 +143,8 @@ class SqliteDatabase(Database):
                 f"tx must be a sqlite3 connection to {self.label}, "
                 f"not a {type(connection).__module__}.{type(connection).__name__}"
             )
+        if isinstance(connection, Connection) and not connection.guard.lent:
+            raise ended_by_user("this tx belongs to a transaction that has ended")
         link = SqliteLink(self, connection)
         file = os.fsdecode(link.rows("pragma database_list")[0][2])
         if file != self.location and os.path.realpath(file) != self.location:

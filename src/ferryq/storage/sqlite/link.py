@@ -35,7 +35,7 @@ BEGIN, COMMIT, ROLLBACK = (
 
 
 def error_code(error: BaseException) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF if isinstance(error, sqlite3.Error) else 0
 
 
 @lru_cache(maxsize=256)
