@@ -17,6 +17,7 @@ from tests.support import databases
 
 GROUP = 50
 """How many transfers a sender sends in one style."""
+PRIORITIES = 3
 STYLES = {"many": 12, "named": 4, "joined": 3, "singly": 1}
 REJECTED_EVERY, FAILS_ONCE_EVERY, FAILS_ALWAYS_EVERY = 1999, 2503, 4999
 
@@ -115,7 +116,16 @@ def work(settings, activity):
         activity.value += 1
         tx.cursor().executemany(file, [[message.body] for message in messages])
 
-    app.worker(concurrency=2).run()
+    calls_before = activity.value
+    while True:
+        try:
+            app.worker(concurrency=2).run()
+            return
+        except ferryq.Unavailable:
+            # A worker may refuse to start during an outage. Once at work it must ride one out.
+            if activity.value > calls_before:
+                raise
+            time.sleep(0.1)
 
 
 def send(settings, activity, lane, statuses, released):
@@ -128,7 +138,7 @@ def send(settings, activity, lane, statuses, released):
         return [number, *settings.transfer(number)]
 
     def many(numbers):
-        transfers.send_many(map(body, numbers), priority=numbers[0] // GROUP % 3)
+        transfers.send_many(map(body, numbers), priority=numbers[0] // GROUP % PRIORITIES)
 
     def named(numbers):
         transfers.send_many(ferryq.Outgoing(body(n), id=f"transfer-{n}") for n in numbers)

@@ -9,7 +9,7 @@ import pytest
 from ferryq.storage import settlement
 from ferryq.worker.batch import Batch
 from tests.chaos import harness
-from tests.chaos.ledger import Settings
+from tests.chaos.ledger import PRIORITIES, Settings
 
 
 def test_kills_and_freezes_lose_nothing_and_double_nothing(database):
@@ -25,9 +25,11 @@ def freeze_one_worker_before_a_batch(marker, *, check_claims):
     run, acknowledge = Batch.run, settlement.acknowledge
 
     def freeze_then_run(batch):
-        with suppress(FileExistsError):
-            marker.touch(exist_ok=False)
-            signal.raise_signal(signal.SIGSTOP)
+        # Any other batch might make way for more urgent work once it is resumed.
+        if batch.rows[0].priority == PRIORITIES - 1:
+            with suppress(FileExistsError):
+                marker.touch(exist_ok=False)
+                signal.raise_signal(signal.SIGSTOP)
         run(batch)
 
     Batch.run = freeze_then_run

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -64,6 +65,12 @@ class Process:
         if self.exit_code is None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+
+def call(function, *arguments):
+    """What a module-level function returns or raises in a process of its own."""
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _run(function, arguments, options):

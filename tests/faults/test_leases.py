@@ -1,0 +1,239 @@
+"""A dead or frozen worker loses its messages. A slow one keeps them."""
+
+import ctypes
+import glob
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.faults.scene import SHORT_LEASE, record
+from tests.support.requirements import require
+from tests.support.waiting import wait_until
+
+TEN_LEASES = 10 * SHORT_LEASE
+
+
+def hang_once(stage, message, tx):
+    stage.write(tx, message.body)
+    if message.body == 5 and stage.is_first("hung"):
+        time.sleep(600)
+
+
+def test_with_default_settings_work_resumes_within_20_seconds(sqlite_scene, postgres_scene):
+    def seconds_to_resume(scene):
+        scene.queue.send_many(range(10))
+        victim = scene.worker(hang_once, queue={})
+        scene.wait_for("hung")
+        victim.kill()
+        killed_at = time.monotonic()
+        scene.worker(hang_once, queue={})
+        scene.wait_until_settled()
+        assert scene.done == list(range(10))
+        return time.monotonic() - killed_at
+
+    with ThreadPoolExecutor() as side_by_side:
+        assert max(side_by_side.map(seconds_to_resume, [sqlite_scene, postgres_scene])) < 20
+
+
+def freeze_once(stage, message, tx):
+    if tx:
+        tx.execute("update done set item = item + 1")
+    if stage.is_first("started"):
+        signal.raise_signal(signal.SIGSTOP)
+        stage.note("resumed")
+        if not tx:
+            raise RuntimeError("too late to count")
+
+
+def test_a_frozen_transaction_is_ended_and_commits_nothing(postgres_scene):
+    scene = postgres_scene
+    scene.sql("insert into done values (0)")
+    scene.queue.send("increment")
+    frozen = scene.worker(freeze_once)
+    wait_until(lambda: frozen.frozen)
+
+    other = scene.worker(freeze_once)  # It needs the row that the frozen one has locked.
+    scene.wait_until_settled()
+    other.stop()
+    frozen.resume()
+    scene.wait_for("resumed")
+    assert scene.done == [1]
+
+    scene.queue.send("increment")  # The resumed worker is of use again.
+    scene.wait_until_settled()
+    assert frozen.stop() == 0
+    assert scene.done == [2]
+
+
+def test_with_no_other_worker_the_server_ends_a_frozen_transaction(postgres_scene):
+    scene = postgres_scene
+    scene.sql("insert into done values (0)")
+    scene.queue.send("increment")
+    frozen = scene.worker(freeze_once, timeout=0.5)
+    wait_until(lambda: frozen.frozen)
+
+    assert scene.sql("select item from done for update") == [(0,)]
+    assert frozen.frozen
+
+
+def test_a_frozen_sqlite_transaction_keeps_the_write_lock_and_takes_effect_once(sqlite_scene):
+    scene = sqlite_scene
+    scene.sql("insert into done values (0)")
+    scene.queue.send("increment")
+    frozen = scene.worker(freeze_once)
+    wait_until(lambda: frozen.frozen)
+    other = scene.worker(freeze_once)
+    time.sleep(2 * SHORT_LEASE)
+    frozen.resume()
+
+    scene.wait_until_settled()
+    assert (frozen.stop(), other.stop()) == (0, 0)
+    assert scene.done == [1]
+
+
+def test_a_resumed_worker_cannot_settle_what_another_has_finished(scene):
+    scene.queue.send("once")
+    options = {"plain": True, "queue": {"lease": SHORT_LEASE, "attempts": 1}}
+    frozen = scene.worker(freeze_once, **options)
+    wait_until(lambda: frozen.frozen)
+    other = scene.worker(freeze_once, **options)
+    scene.wait_until_settled()
+    other.stop()
+
+    scene.queue.send("a newcomer, which may get the same key", delay=3600)
+    frozen.resume()
+    scene.wait_for("resumed")
+    assert frozen.stop() == 0
+    stats = scene.queue.stats()
+    assert (stats.delayed, stats.dead) == (1, 0)
+
+
+def die_at_seven(stage, message, tx):
+    if message.body == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+    stage.write(tx, message.body)
+
+
+def test_a_message_that_kills_its_process_is_the_only_dead_letter(scene):
+    scene.queue.send_many(range(20))
+    options = {"queue": {"lease": 0.5, "attempts": 1}}
+    worker = scene.worker(die_at_seven, **options)
+
+    def supervised_to_the_end():
+        nonlocal worker
+        if worker.exit_code is not None:
+            worker = scene.worker(die_at_seven, **options)
+        return scene.queue.dead_letters()
+
+    [letter] = wait_until(supervised_to_the_end, 60)
+    scene.wait_until_settled()
+    assert (letter.body, letter.attempt) == (7, 1)
+    assert "died" in letter.reason
+    assert scene.done == [number for number in range(20) if number != 7]
+    assert scene.queue.stats().dead == 1
+
+
+def compute(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(int(seconds))
+
+
+def take_long(stage, message, tx):
+    stage.note("started")
+    {"sleep": time.sleep, "compute": compute, "C call": hold_the_gil}[message.body](TEN_LEASES)
+
+
+def test_a_handler_that_runs_for_ten_leases_starts_once(postgres, tmp_path, scene_on):
+    cases = [("sleep", True), ("sleep", False), ("compute", True)]
+    cases += [("C call", True), ("C call", False)]
+    scenes = {}
+    for number, (how, plain) in enumerate(cases):
+        for database in (str(tmp_path / f"{number}.db"), postgres.create_database()):
+            scene = scenes[how, plain, database] = scene_on(database)
+            scene.queue.send("sleep", delay=3600)
+            scene.worker(take_long, plain=plain)
+            scene.worker(take_long, plain=plain)
+    for (how, *_), scene in scenes.items():
+        wait_until(lambda scene=scene: scene.sql("select count(*) from ferryq_workers") == [(2,)])
+        scene.queue.send(how)
+
+    for case, scene in scenes.items():
+        scene.wait_for("started")
+        wait_until(lambda scene=scene: not scene.queue.stats().running, 60)
+        assert len(scene.noted("started")) == 1, case
+
+
+SKEWED_HOST = """
+import sys, time, ferryq
+app = ferryq.App(sys.argv[1])
+jobs = app.queue("jobs", lease=1)
+jobs.handler()(lambda message: print(message.body, flush=True))
+print(round(time.time()), flush=True)
+with app.worker():
+    jobs.send("in a minute", delay=60)
+    jobs.send("in a moment", delay=0.3, ttl=60)
+    sys.stdin.read()
+"""
+
+
+def hold(stage, message, tx):
+    stage.note("holding")
+    time.sleep(600)
+
+
+@pytest.mark.parametrize("minutes", [-10, +10])
+def test_a_host_with_a_wrong_clock_agrees_on_leases_and_delays(postgres_scene, minutes):
+    libraries = glob.glob("/usr/lib*/**/faketime/libfaketimeMT.so.1")
+    require(libraries, "needs libfaketime: `apt install libfaketime`")
+    scene = postgres_scene
+    scene.queue.send("held", kind="held")
+    holder = scene.worker(hold, plain=True, kind="held")
+    scene.wait_for("holding")
+
+    skew = {"FAKETIME": f"{minutes:+}m", "DONT_FAKE_MONOTONIC": "1"}
+    with subprocess.Popen(
+        [sys.executable, "-c", SKEWED_HOST, scene.database],
+        env={**os.environ, **skew, "LD_PRELOAD": libraries[0]},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as host:
+        assert int(host.stdout.readline()) - time.time() == pytest.approx(60 * minutes, abs=30)
+        assert host.stdout.readline() == "in a moment\n"
+        workers = set(scene.sql("select id from ferryq_workers"))
+        time.sleep(1.5 * SHORT_LEASE)
+        assert set(scene.sql("select id from ferryq_workers")) == workers
+        assert len(workers) == 2
+        [waiting] = scene.queue.peek(state="delayed")
+        assert waiting.since.timestamp() - time.time() == pytest.approx(45, abs=15)
+
+        holder.kill()
+        assert host.stdout.readline() == "held\n"
+
+
+def test_a_worker_that_is_killed_leaves_no_process_behind(scene):
+    scene.queue.send(1)
+    worker = scene.worker(record)
+    scene.wait_until_settled()
+    children = psutil.Process(worker.pid).children(recursive=True)
+    worker.kill()
+
+    def has_ended(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert children
+    wait_until(lambda: all(map(has_ended, children)))

@@ -1,0 +1,216 @@
+"""One file and one writer, shared with the application, with forks and with a full disk."""
+
+import os
+import resource
+import sqlite3
+import subprocess
+import threading
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+import ferryq
+from tests.faults.scene import SHORT_LEASE, Scene, record
+from tests.support import processes
+from tests.support.waiting import wait_until
+
+MIB = 2**20
+
+
+def take_a_millisecond(stage, message, tx):
+    time.sleep(0.001)
+    stage.write(tx, message.body)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_draining_worker_lets_senders_and_the_application_write(sqlite_scene, workers):
+    scene = sqlite_scene
+    scene.queue.send_many(range(100_000))
+    for _ in range(workers):
+        scene.worker(take_a_millisecond, queue={})
+    wait_until(lambda: scene.done)
+
+    with closing(sqlite3.connect(scene.database)) as own:  # It gives up after 5 s.
+        for _ in range(2):
+            time.sleep(0.2)
+            with own:
+                own.execute("insert into done values (-1)")
+    for number in range(50):
+        scene.app.queue("other").send(number)
+
+    assert scene.done.count(-1) == 2
+    assert scene.queue.stats().ready > 50_000  # None of that had to wait for the drain.
+
+
+def wait_to_be_let_go(stage, message, tx):
+    stage.note("started")
+    stage.wait_for("let go")
+
+
+def test_a_long_write_elsewhere_causes_no_second_run(sqlite_scene):
+    scene = sqlite_scene
+    scene.queue.send("once")
+    for _ in range(2):
+        scene.worker(wait_to_be_let_go, plain=True)
+    scene.wait_for("started")
+    wait_until(lambda: scene.sql("select count(*) from ferryq_workers") == [(2,)])
+
+    with closing(sqlite3.connect(scene.database, timeout=20)) as own, own:
+        own.execute("begin immediate")
+        time.sleep(2 * SHORT_LEASE)
+        scene.note("let go")  # Nor can the handler's success be stored yet.
+        time.sleep(2 * SHORT_LEASE)
+
+    scene.wait_until_settled()
+    assert len(scene.noted("started")) == 1
+
+
+def send_across_forks(stage):
+    app = ferryq.App(stage.database)
+    queue = app.queue("jobs")
+    queue.send(0)
+    children = []
+    for child in range(1, 4):
+        if pid := os.fork():
+            children.append(pid)
+            continue
+        try:
+            stage.wait_for("parent closed")
+            for number in range(10):
+                queue.send(10 * child + number)
+        finally:
+            os._exit(0)
+    queue.send(1)
+    app.close()  # The last close of a file is what loses an inherited connection's commits.
+    stage.note("parent closed")
+    queue.send(2)
+    for pid in children:
+        os.waitpid(pid, 0)
+
+
+def test_forking_after_use_loses_nothing(scene):
+    assert scene.start(send_across_forks).wait() == 0
+    assert sorted(letter.body for letter in scene.queue.peek(None)) == [0, 1, 2, *range(10, 40)]
+
+
+def fork_beside_a_worker(stage):
+    app = ferryq.App(stage.database)
+    queue = app.queue("jobs")
+    queue.transacted()(lambda message, tx: record(stage, message, tx))
+    with app.worker():
+        for number in range(0, 20, 2):
+            queue.send(number)
+            if not (pid := os.fork()):
+                try:
+                    queue.send(number + 1)
+                finally:
+                    os._exit(0)
+            os.waitpid(pid, 0)
+        stage.note("sent")
+        stage.wait_for("let go")
+
+
+def test_forking_beside_a_running_worker_loses_nothing(scene):
+    scene.start(fork_beside_a_worker)
+    scene.wait_for("sent")
+    scene.wait_until_settled()
+    assert scene.done == list(range(20))
+
+
+def ignore(stage, message, tx):
+    pass
+
+
+def test_the_wal_stays_bounded_under_traffic_and_readers(sqlite_scene):
+    scene, largest, finished = sqlite_scene, 0, threading.Event()
+
+    def read():
+        while not finished.wait(0.005):
+            scene.queue.stats()
+
+    scene.worker(ignore)
+    (reader := threading.Thread(target=read)).start()
+    try:
+        for _ in range(600):
+            scene.queue.send_many([bytes(10_000)] * 25)
+            largest = max(largest, os.path.getsize(f"{scene.database}-wal"))
+    finally:
+        finished.set()
+        reader.join()
+    assert largest < 50 * MIB  # of 150 MB sent, and written again when claimed
+
+
+class SmallDisk:
+    def __init__(self, directory):
+        self._filler = Path(directory, "filler")
+
+    def fill(self):
+        with suppress(OSError), self._filler.open("wb", buffering=0) as filler:
+            while True:
+                filler.write(bytes(4096))
+
+    def free(self):
+        self._filler.unlink()
+
+
+class FileSizeLimit:
+    def fill(self):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, resource.RLIM_INFINITY))
+
+    def free(self):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A directory, and what fills and frees it: a file system of its own, where that is allowed."""
+    directory = tmp_path / "disk"
+    directory.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", directory]
+    if subprocess.run(mount, capture_output=True).returncode:
+        yield directory, FileSizeLimit()
+    else:
+        yield directory, SmallDisk(directory)
+        subprocess.run(["umount", "--lazy", directory], check=True)
+
+
+def fill_the_disk_and_free_it(directory, disk, notes):
+    scene = Scene(str(directory / "queue.db"), notes)
+    queue, accepted = scene.app.queue("jobs", attempts=1), []
+
+    @queue.transacted()
+    def handle(message, tx):
+        scene.write(tx, message.body[0])
+        tx.execute("insert into bulk values (zeroblob(50000))")
+
+    def send_until_refused():
+        for number in range(1000):
+            queue.send([number, "x" * 20_000])
+            accepted.append(number)
+
+    scene.sql("create table bulk (filling blob)")
+    queue.pause()
+    with scene.app.worker():
+        queue.send([-1, ""])
+        disk.fill()
+        with pytest.raises(ferryq.Unavailable, match="disk is (not )?full"):
+            send_until_refused()
+        disk.free()
+        queue.send_many([number, ""] for number in range(-40, -1))
+        queue.resume()
+        disk.fill()
+        time.sleep(1.5)  # The worker tries, and must neither die nor blame a message.
+        disk.free()
+        scene.wait_until_settled()
+    assert scene.done == [*range(-40, 0), *accepted]
+    assert scene.sql("pragma integrity_check") == [("ok",)]
+
+
+def test_a_full_disk_is_explained_loses_nothing_and_passes(small_disk, tmp_path):
+    processes.call(fill_the_disk_and_free_it, *small_disk, tmp_path / "notes")
+
+
+def test_a_limit_on_file_size_is_survived_in_the_same_way(tmp_path):
+    processes.call(fill_the_disk_and_free_it, tmp_path, FileSizeLimit(), tmp_path / "notes")
