@@ -1,0 +1,175 @@
+"""The three forms of handler, kinds, and typed bodies."""
+
+import asyncio
+import threading
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from uuid import UUID
+
+import msgspec
+import pydantic
+import pytest
+
+import ferryq
+from tests.support.waiting import wait_until
+
+
+def test_a_list_handler_writes_its_batch_in_one_statement(app, orders, ledger, on_postgres):
+    @orders.transacted_many(batch=10)
+    def record(messages, tx):
+        rows = [[str(message.body)] for message in messages]
+        if on_postgres:
+            with tx.cursor().copy("copy ledger (item) from stdin") as copy:
+                for row in rows:
+                    copy.write_row(row)
+        else:
+            tx.executemany("insert into ledger (item) values (?)", rows)
+
+    orders.send_many(range(25))
+    assert app.drain().handled == 25
+    assert ledger.numbers == list(range(25))
+
+
+def test_plain_handlers_fill_the_workers_concurrency(app):
+    orders, together = app.queue("orders", attempts=1), threading.Barrier(16, timeout=20)
+    orders.handler()(lambda message: together.wait())
+    orders.send_many(range(16))
+    with app.worker() as worker:
+        wait_until(lambda: worker.report.handled == 16)
+
+
+def test_hundreds_of_async_handlers_are_in_flight_on_one_loop(app):
+    orders, together, threads = app.queue("orders", attempts=1), asyncio.Barrier(400), set()
+
+    @orders.handler(timeout=20)
+    async def wait_for_all(message):
+        threads.add(threading.get_ident())
+        await together.wait()
+
+    orders.send_many(range(400))
+    assert (app.drain(concurrency=400).handled, len(threads)) == (400, 1)
+
+
+def test_async_with_runs_handlers_on_the_callers_loop(app, orders):
+    async def main():
+        loops = asyncio.Queue()
+
+        @orders.handler()
+        async def report(message):
+            loops.put_nowait(asyncio.get_running_loop())
+
+        async with app.worker():
+            await orders.asend("tea")
+            assert await asyncio.wait_for(loops.get(), 20) is asyncio.get_running_loop()
+
+    asyncio.run(main())
+
+
+def test_handlers_that_cannot_work_are_refused_at_registration(orders, note):
+    async def awaits(message, tx): ...
+
+    for decorator in (orders.transacted, orders.transacted_many):
+        with pytest.raises(ferryq.ConfigError, match=r"@queue\.handler\(\)"):
+            decorator()(awaits)
+    with pytest.raises(ferryq.ConfigError, match=r"must take \(message, tx\)"):
+        orders.transacted()(lambda message: None)
+    with pytest.raises(ferryq.ConfigError, match="call the decorator"):
+        orders.handler(note)
+    with pytest.raises(ferryq.ConfigError, match="10,000"):
+        orders.transacted(batch=10_001)
+    orders.handler()(note)
+    with pytest.raises(ferryq.ConfigError, match="already has a handler"):
+        orders.transacted()(note)
+
+
+def test_a_handler_whose_work_never_ran_is_not_acknowledged(app, form):
+    orders = app.queue("orders", attempts=1)
+    getattr(orders, form)()(lambda message, tx=None: asyncio.sleep(0))
+    orders.send("tea")
+    assert app.drain().dead == 1
+
+
+def test_kind_picks_the_handler_and_none_takes_the_rest(app, orders, seen):
+    orders.transacted("sale")(lambda message, tx: seen.append("sale"))
+    orders.transacted_many("stock")(lambda messages, tx: seen.append("stock"))
+    orders.handler()(lambda message: seen.append(f"rest: {message.kind}"))
+    for kind in ("stock", "refund", "sale", None):
+        orders.send("tea", kind=kind)
+    app.drain()
+    assert seen == ["stock", "rest: refund", "sale", "rest: None"]
+
+
+@pytest.mark.needs("database")
+def test_a_kind_without_a_handler_waits_and_blocks_nothing(app, orders, another_app, note, seen):
+    orders.transacted("sale")(note)
+    orders.send_many(range(300), kind="refund", priority="high")
+    orders.send("kindless")
+    orders.send("tea", kind="sale")
+    assert (app.drain().failed, seen, orders.stats().ready) == (0, ["tea"], 301)
+    other = another_app()
+    other.queue("orders").transacted()(note)
+    assert other.drain().handled == 301
+
+
+@dataclass
+class DataclassOrder:
+    count: int
+    price: Decimal
+    due: date
+    customer: UUID
+
+
+class StructOrder(msgspec.Struct):
+    count: int
+    price: Decimal
+    due: date
+    customer: UUID
+
+
+class PydanticOrder(pydantic.BaseModel):
+    count: int
+    price: Decimal
+    due: date
+    customer: UUID
+
+
+FIELDS = {"count": 2, "price": Decimal("1.10"), "due": date(2031, 1, 2), "customer": UUID(int=7)}
+AS_TEXT = {name: str(value) for name, value in FIELDS.items()}
+
+
+@pytest.mark.parametrize("model", [DataclassOrder, StructOrder, PydanticOrder])
+def test_typed_bodies_are_validated_without_aborting_the_batch(app, orders, seen, model):
+    @orders.transacted()
+    def typed(message: ferryq.Message[model], tx):
+        seen.append(message.body)
+
+    invalid = AS_TEXT | {"count": "many"}
+    orders.send_many([model(**FIELDS), invalid, FIELDS, b"\xff", AS_TEXT])
+    report = app.drain()
+    assert seen == [model(**FIELDS)] * 3
+    assert (report.handled, report.dead) == (3, 2)
+    assert orders.dead_letters()[0].body == invalid
+    assert "count" in orders.dead_letters()[0].reason
+
+
+def test_every_form_takes_typed_bodies_even_with_annotations_as_text(app, orders, seen):
+    @orders.transacted_many("list")
+    def many(messages: "list[ferryq.Message[StructOrder]]", tx):
+        seen.extend(message.body for message in messages)
+
+    @orders.handler("async")
+    async def awaited(message: "ferryq.Message[StructOrder]"):
+        seen.append(message.body)
+
+    for kind in ("list", "async"):
+        orders.send_many([AS_TEXT, {}], kind=kind)
+    assert app.drain().dead == 2
+    assert seen == [StructOrder(**FIELDS)] * 2
+
+
+def test_without_an_annotation_dates_and_decimals_are_their_json_strings(app, orders, note, seen):
+    orders.handler()(note)
+    orders.send(FIELDS)
+    app.drain()
+    assert seen == [AS_TEXT | {"count": 2}]

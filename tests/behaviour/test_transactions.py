@@ -1,0 +1,153 @@
+"""Sends inside a transaction: Ferryq's own, a handler's, or the caller's."""
+
+import asyncio
+import sqlite3
+import sys
+from contextlib import closing, suppress
+
+import psycopg
+import pytest
+
+import ferryq
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.needs("database")
+
+NEW_SQLITE3 = pytest.mark.skipif(sys.version_info < (3, 12), reason="autocommit= is new in 3.12")
+# The database, the driver's options, and whether the caller has to say BEGIN.
+MODES = [
+    pytest.param("sqlite", {}, False, id="sqlite-legacy"),
+    pytest.param("sqlite", {"isolation_level": None}, True, id="sqlite-manual"),
+    pytest.param("sqlite", {"autocommit": False}, False, id="sqlite-pep249", marks=NEW_SQLITE3),
+    pytest.param("sqlite", {"autocommit": True}, True, id="sqlite-autocommit", marks=NEW_SQLITE3),
+    pytest.param("postgres", {}, False, id="psycopg"),
+    pytest.param("postgres", {"autocommit": True}, True, id="psycopg-autocommit"),
+    pytest.param("postgres", {"row_factory": psycopg.rows.dict_row}, False, id="psycopg-dicts"),
+]
+
+
+@pytest.fixture
+def connect(database, on_postgres):
+    return lambda **options: closing(
+        (psycopg if on_postgres else sqlite3).connect(database, **options)
+    )
+
+
+@pytest.mark.parametrize("first_use", [True, False], ids=["first use", "later"])
+@pytest.mark.parametrize(("database", "options", "manual"), MODES, indirect=["database"])
+def test_a_send_shares_the_fate_of_the_callers_transaction(
+    app, connect, ledger, options, manual, first_use
+):
+    orders = app.queue("orders", priority_rules={"vip = TRUE": "high"})
+    if not first_use:
+        orders.stats()
+    with connect(**options) as own:
+        for end in ("rollback", "commit"):
+            if manual:
+                own.execute("begin")
+            orders.send(end, tx=own, properties={"vip": True})
+            ledger.write(own, end)
+            orders.send_many([end, ferryq.Outgoing(end, id="1")], tx=own)
+            own.execute(end) if manual else getattr(own, end)()
+    assert ledger.items == ["commit"]
+    assert [(it.body, it.priority) for it in orders.peek()] == [("commit", p) for p in (10, 0, 0)]
+
+
+def test_first_use_may_follow_the_callers_own_write(orders, connect, ledger):
+    with connect() as own:
+        ledger.write(own, "tea")
+        orders.send("tea", tx=own)
+        own.commit()
+    assert (ledger.items, orders.stats().ready) == (["tea"], 1)
+
+
+def test_an_autocommit_connection_sends_at_once(orders, connect, on_postgres):
+    with connect(**{"autocommit": True} if on_postgres else {"isolation_level": None}) as own:
+        orders.send("tea", tx=own)
+        orders.send_many(["cake", "milk"], tx=own)
+        assert orders.stats().ready == 3
+
+
+def test_a_worker_wakes_at_the_callers_commit(app, orders, connect, note, seen, no_polling):
+    app.queue("orders", lease=600).handler()(note)
+    with app.worker(), connect() as own:
+        orders.send("first")
+        wait_until(lambda: seen and not orders.stats().running)
+        orders.send("second", tx=own)
+        assert (orders.stats().ready, seen) == (0, ["first"])
+        own.commit()
+        wait_until(lambda: seen == ["first", "second"])
+
+
+def test_asend_takes_the_callers_connection(orders, connect):
+    with connect() as own:
+        asyncio.run(orders.asend("tea", tx=own))
+        assert orders.stats().ready == 0
+        own.commit()
+    assert orders.stats().ready == 1
+
+
+def test_a_connection_to_another_database_is_refused(orders, tmp_path, postgres):
+    elsewhere = postgres.create_database()
+    connections = [sqlite3.connect(tmp_path / "other.db"), psycopg.connect(elsewhere)]
+    for connection in [*connections, sqlite3.connect(":memory:")]:
+        with closing(connection), pytest.raises(ferryq.ConfigError, match=r"^tx "):
+            orders.send("tea", tx=connection)
+    postgres.drop_database(elsewhere)
+    assert orders.stats().ready == 0
+
+
+def test_sends_and_nested_transactions_join_the_open_one(app, orders, ledger):
+    for fails in (True, False):
+        with suppress(KeyError), app.transaction() as tx:
+            orders.send(fails)
+            with app.transaction() as nested:
+                assert nested is tx
+                ledger.write(nested, fails)
+            if fails:
+                raise KeyError
+    assert (ledger.items, [letter.body for letter in orders.peek()]) == (["False"], [False])
+
+
+def test_a_nested_transaction_that_fails_undoes_only_itself(app, orders, ledger):
+    with app.transaction() as tx:
+        ledger.write(tx, "kept")
+        with suppress(KeyError), app.transaction():
+            orders.send("lost")
+            raise KeyError
+    assert (ledger.items, orders.stats().ready) == (["kept"], 0)
+
+
+def test_what_a_transacted_handler_sends_commits_with_it(app, orders, ledger):
+    mail = app.queue("mail")
+
+    @orders.transacted()
+    def confirm(message, tx):
+        mail.send(message.body)
+        with app.transaction() as nested:
+            ledger.write(nested, message.body)
+        assert message.body != 1 or message.attempt > 1
+
+    orders.send_many(range(3))
+    app.drain()
+    assert sorted(letter.body for letter in mail.peek()) == sorted(ledger.numbers) == [0, 1, 2]
+
+
+def test_tx_is_the_drivers_connection_and_fully_durable(app, orders, on_postgres, seen):
+    settings = {"pragma journal_mode": "wal", "pragma synchronous": 2, "pragma foreign_keys": 1}
+    if on_postgres:
+        settings = {"show synchronous_commit": "on"}
+
+    @orders.transacted()
+    def look(message, tx):
+        assert isinstance(tx, (psycopg if on_postgres else sqlite3).Connection)
+        seen.append({query: tx.execute(query).fetchone()[0] for query in settings})
+
+    app.queue("orders", attempts=1).send("tea")
+    app.drain()
+    assert seen == [settings]
+
+
+def test_a_worker_cannot_run_inside_a_transaction(app):
+    with app.transaction(), pytest.raises(ferryq.TransactionError, match="start it outside"):
+        app.drain()
