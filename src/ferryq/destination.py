@@ -7,13 +7,13 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from ferryq import config, hooks, limits
+from ferryq import config, hooks, limits, stats
 from ferryq.errors import InvalidMessage
 from ferryq.letters import Letter, letters
 from ferryq.outgoing import SendOptions, all_drafted, drafted, with_extras, with_options
 from ferryq.session import Session
 from ferryq.stats import Stats
-from ferryq.storage import browsing, counting, editing
+from ferryq.storage import browsing, editing
 from ferryq.storage.rows import Draft, State
 from ferryq.storage.spool import Spool
 
@@ -85,13 +85,8 @@ class Destination:
         return self.app.store.send(self.name, draft, tx)
 
     def stats(self) -> Stats:
-        store = self.app.store
-        with store.reading() as link:
-            return Stats.of(
-                store.counts(link, self.name),
-                store.catalog.current(link)[self.name].paused,
-                counting.blocked_keys(link, self.name),
-            )
+        with self.app.store.reading() as link:
+            return stats.read(self.app.store, link, [self.name])[self.name]
 
     def peek(self, limit: int | None = 20, *, state: str = "ready") -> list[Letter]:
         """The first messages in a state, without claiming them."""

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from ferryq import bodies
+from ferryq import bodies, hooks
 from ferryq.config import BATCHING, Options
 from ferryq.errors import ConfigError
 from ferryq.message import Message
 from ferryq.policy.batching import Rules
-from ferryq.worker.handlers import Form, Handler
+from ferryq.worker.handlers import Form, Handler, Scope
 
 PARAMETERS = {
     Form.TRANSACTED: ("message", "tx"),
@@ -68,6 +68,7 @@ class Registration:
             wants_bytes=body_type is bytes,
             timeout=options.get("timeout"),
             rules=Rules(**options) if transacted else None,
+            scope=_scope(self.annotation(1)) if transacted else None,
         )
 
     def annotation(self, place: int) -> Any:
@@ -83,7 +84,7 @@ class Registration:
         try:
             return get_type_hints(holder, module, dict(self.namespace))["value"]
         except (NameError, AttributeError) as error:
-            if "Message[" not in written:
+            if "Message[" not in written and "Session" not in written:
                 return Any
             raise ConfigError(
                 f"cannot resolve the annotation {written!r} ({error}); import it at run time"
@@ -95,3 +96,12 @@ def _body_type(annotation: Any) -> Any:
     if get_origin(annotation) is Message:
         return get_args(annotation)[0]
     return next((it for it in map(_body_type, get_args(annotation)) if it is not Any), Any)
+
+
+def _scope(annotation: Any) -> Callable[[Any], Scope] | None:
+    """What makes `tx` the kind of thing that the handler asks for, such as an ORM session."""
+    if get_origin(annotation) is Annotated:
+        annotation = get_args(annotation)[0]
+    integration = isinstance(annotation, type) and hooks.integration_for(annotation)
+    scope_for = getattr(integration, "scope_for", None)
+    return scope_for(annotation) if scope_for else None

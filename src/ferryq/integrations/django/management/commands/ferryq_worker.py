@@ -1,0 +1,39 @@
+"""`manage.py ferryq_worker`: the one worker, on the project's database."""
+
+from argparse import ArgumentParser
+from dataclasses import replace
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+from django.utils.module_loading import autodiscover_modules
+
+from ferryq import FerryqError, config
+from ferryq.integrations.django import app
+from ferryq.running import Worker
+
+
+class Command(BaseCommand):
+    help = "Run the project's tasks, and the handlers in each installed app's tasks.py."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--drain", action="store_true", help="Stop when nothing is ready.")
+        parser.add_argument("--concurrency", metavar="N|MIN:MAX", help="Slots; 16 by default.")
+        parser.add_argument("--pool", action="append", metavar="NAME", help="Run only this pool.")
+        parser.add_argument("--grace", metavar="TIME", help="How long a stop waits; 8s by default.")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        autodiscover_modules("tasks")
+        flags = {name: options[name] for name in ("concurrency", "grace")}
+        try:
+            plan = app.plan(
+                options["pool"], app.config.worker | config.checked(flags, config.WORKER)
+            )
+            if not plan.queues:
+                raise CommandError(
+                    "there is nothing to run; set TASKS to Ferryq's backend, "
+                    "or declare a handler in an installed app's tasks.py"
+                )
+            report = Worker(replace(plan, drains=options["drain"]), app.store).run()
+        except FerryqError as error:
+            raise CommandError(error) from None
+        self.stdout.write(str(report))

@@ -1,0 +1,81 @@
+"""A task's record, as it travels: in a message's body, in its progress, and then in its reply."""
+
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from django.conf import settings
+from django.utils import timezone
+from django.utils.module_loading import import_string
+from msgspec import Struct
+
+from ferryq.integrations.django.api import base
+
+
+class Call(Struct):
+    task: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    backend: str
+    token: str
+    run_after: datetime | None = None
+
+    def result_id(self, message_id: str) -> str:
+        """The token finds the reply, and the message's id finds it until then."""
+        return f"{self.token}.{message_id}"
+
+
+class Attempts(Struct):
+    worker_ids: list[str] = []
+    errors: list[tuple[str, str]] = []
+    started_at: datetime | None = None
+    last_attempted_at: datetime | None = None
+
+
+class Record(Struct):
+    call: Call
+    queue: str
+    priority: int
+    enqueued_at: datetime
+    attempts: Attempts
+    finished_at: datetime | None = None
+    value: Any = None
+
+    def task(self) -> "base.Task[Any, Any]":
+        declared = import_string(self.call.task)
+        if not isinstance(declared, base.Task):
+            raise ImportError(f"{self.call.task} is not a @task")
+        return replace(
+            declared,
+            priority=self.priority,
+            queue_name=self.queue,
+            run_after=_local(self.call.run_after),
+            backend=self.call.backend,
+        )
+
+    def result(
+        self, id: str, status: base.TaskResultStatus, task: "base.Task[Any, Any] | None" = None
+    ) -> "base.TaskResult[Any, Any]":
+        call, attempts = self.call, self.attempts
+        result: base.TaskResult[Any, Any] = base.TaskResult(
+            task=task or self.task(),
+            id=id,
+            status=status,
+            enqueued_at=_local(self.enqueued_at),
+            started_at=_local(attempts.started_at),
+            last_attempted_at=_local(attempts.last_attempted_at),
+            finished_at=_local(self.finished_at),
+            args=call.args,
+            kwargs=call.kwargs,
+            backend=call.backend,
+            errors=[
+                base.TaskError(exception_class_path=p, traceback=t) for p, t in attempts.errors
+            ],
+            worker_ids=list(attempts.worker_ids),
+        )
+        object.__setattr__(result, "_return_value", self.value)
+        return result
+
+
+def _local(moment: datetime | None) -> datetime | None:
+    return timezone.make_naive(moment) if moment and not settings.USE_TZ else moment

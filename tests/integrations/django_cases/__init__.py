@@ -1,0 +1,1 @@
+"""Run by test_django.py, inside the example project."""

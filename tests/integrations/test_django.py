@@ -1,0 +1,96 @@
+"""The example project, and the cases in django_cases/, under Django's own commands."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from psycopg.conninfo import conninfo_to_dict
+
+from tests.support.databases import execute, is_postgres
+from tests.support.waiting import wait_until
+
+HERE = Path(__file__).parent
+MANAGE = HERE.parents[1] / "examples/django_shop/manage.py"
+VARIABLES = {"dbname": "PGDATABASE", "host": "PGHOST", "port": "PGPORT", "user": "PGUSER"}
+
+
+class Project:
+    def __init__(self, database, directory):
+        self.directory = directory
+        self.database = database if is_postgres(database) else str(directory / "shop.db")
+        self.env = {name: value for name, value in os.environ.items() if name[:2] != "PG"}
+        self.env |= {"PYTHONPATH": str(HERE), "TMPDIR": str(directory)}
+        if is_postgres(database):
+            given = conninfo_to_dict(database)
+            self.env |= {VARIABLES.get(key, f"PG{key.upper()}"): given[key] for key in given}
+
+    def start(self, *arguments):
+        return subprocess.Popen(
+            [sys.executable, MANAGE, *arguments],
+            cwd=self.directory,
+            env=self.env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+
+    def manage(self, *arguments, status=0):
+        with self.start(*arguments) as process:
+            try:
+                output = process.communicate(timeout=100)[0]
+            finally:
+                process.kill()
+        assert process.returncode == status, output
+        return output
+
+
+@pytest.fixture
+def project(database, tmp_path):
+    return Project(database, tmp_path)
+
+
+def test_cases_pass_on_the_test_database_and_leave_nothing_behind(project):
+    output = project.manage("test", "shop", "django_cases", "--pattern", "[ct]*.py", "--noinput")
+
+    assert "\nOK\n" in output
+    assert "Found 0" not in output
+    assert list(project.directory.iterdir()) == []
+    if is_postgres(project.database):
+        assert not execute(project.database, "select 1 from pg_class where relname ~ '^ferryq'")
+
+
+def test_the_worker_command_drains_and_serves_until_a_signal(project):
+    def send(item):
+        project.manage(
+            "shell", "-c", f"import shop.tasks as t; t.orders.send({{'item': {item!r}}})"
+        )
+
+    def left():
+        return execute(project.database, "select 1 from ferryq_messages")
+
+    project.manage("migrate")
+    send("tea")
+    assert "2 handled, 0 failed" in project.manage("ferryq_worker", "--drain")
+
+    with project.start("ferryq_worker", "--concurrency", "2") as worker:
+        try:
+            send("cake")
+            wait_until(lambda: not left())
+            worker.send_signal(signal.SIGTERM)
+            output = worker.communicate(timeout=30)[0]
+        finally:
+            worker.kill()
+
+    assert worker.returncode == 0
+    assert "2 handled, 0 failed" in output
+    sold = execute(project.database, "select item from shop_sale order by id")
+    assert sold == [("tea",), ("cake",)]
+
+
+def test_a_bad_flag_gets_one_line(sqlite_path, tmp_path):
+    output = Project(sqlite_path, tmp_path).manage("ferryq_worker", "--pool", "defalt", status=1)
+
+    assert output == "CommandError: unknown pool 'defalt'; did you mean 'default'?\n"

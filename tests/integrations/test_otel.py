@@ -1,0 +1,83 @@
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from sqlalchemy import text
+from sqlalchemy.orm import Session
+
+import ferryq
+from ferryq.integrations.otel import instrument
+
+
+@pytest.fixture
+def database(sqlite_path):
+    return sqlite_path
+
+
+@pytest.fixture
+def spans(app):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    instrument(app, provider)
+    instrument(app, provider)  # changes nothing
+    return lambda name="": [s for s in exporter.get_finished_spans() if s.name.startswith(name)]
+
+
+def ids(spans):
+    return [span.context.span_id for span in spans]
+
+
+def test_a_send_is_linked_to_its_handling_and_its_batch(app, spans):
+    orders = app.queue("orders")
+
+    @orders.transacted()
+    def record(message, tx: Session):
+        tx.execute(text("select 1"))
+
+    sent = [orders.send(n) for n in range(2)]
+    assert app.drain().handled == 2
+
+    sends, handlings, [batch] = spans("send orders"), spans("process orders"), spans("batch orders")
+    assert ids(batch.links) == ids(handlings)
+    assert batch.attributes["ferryq.committed"] is True
+    for id, send, handling in zip(sent, sends, handlings, strict=True):
+        assert handling.parent.span_id == send.context.span_id
+        assert ids(handling.links) == ids([send, batch])
+        assert send.attributes["messaging.message.id"] == id
+        assert handling.attributes["messaging.message.id"] == id
+
+
+def test_the_trace_follows_every_form_of_send_and_handler(app, spans):
+    topic = app.topic("events")
+    lists, mail = topic.subscription("lists"), app.queue("mail")
+    properties = []
+
+    @lists.transacted_many()
+    def forward(messages, tx):
+        properties.extend(message.properties for message in messages)
+        with mail.session("digest") as digest:
+            digest.send("hello")
+
+    @mail.handler()
+    async def deliver(message): ...
+
+    topic.send_many([1, ferryq.Outgoing(2, properties={"a": 1})])
+    app.drain()
+
+    [forwarded], [delivered] = spans("process events/lists"), spans("process mail")
+    assert ids(forwarded.links) == ids(spans("send events") + spans("batch"))
+    assert delivered.context.trace_id == forwarded.context.trace_id
+    assert properties == [{}, {"a": 1}]
+
+
+def test_a_failure_shows_its_type_but_no_body(app, spans):
+    orders = app.queue("orders", attempts=1)
+    orders.transacted()(lambda message, tx: int(message.body))
+
+    orders.send("secret", properties={"card": "secret"})
+    app.drain()
+
+    [handling], [batch] = spans("process"), spans("batch")
+    assert (handling.status.is_ok, handling.attributes["error.type"]) == (False, "ValueError")
+    assert batch.attributes["ferryq.committed"] is False
+    assert not any("secret" in span.to_json() for span in spans())
