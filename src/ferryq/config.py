@@ -61,11 +61,11 @@ def _table(value: Any, name: str) -> Mapping[Any, Any]:
     return dict(value)
 
 
-def _list(value: Any, name: str) -> list[Any]:
+def _list(value: Any, name: str) -> Iterable[Any]:
     _expect(
         isinstance(value, list | tuple | range) and bool(value), name, "a non-empty list", value
     )
-    return list(value)
+    return iter(value)  # A range may be far too long to hold.
 
 
 def _choice(*choices: str) -> Check:

@@ -3,11 +3,15 @@ import types
 import uuid
 from contextlib import ExitStack, closing
 
+import pika
 import pytest
+from azure.servicebus import ServiceBusClient, ServiceBusMessage
 
+import ferryq
 from ferryq.brokers import open_broker
+from ferryq.brokers.declared import layout_of
 from ferryq.brokers.layout import QueueLayout
-from tests.brokers.helpers import Inbox, Recollected
+from tests.brokers.helpers import Inbox, Recollected, Shop
 from tests.support import rabbitmq as rabbit
 from tests.support import servicebus as bus
 from tests.support.requirements import require
@@ -116,3 +120,51 @@ def consume(broker, provision):
         yield lambda layout, capacity=None: stack.enter_context(
             closing(Inbox(broker, layout, capacity))
         )
+
+
+@pytest.fixture
+def open_app(postgres_url, broker_setting, broker):
+    """Makes apps on one database and one broker. Their entities are deleted after the test."""
+    apps = []
+
+    def open_app():
+        apps.append(ferryq.App(postgres_url, broker=broker_setting))
+        return apps[-1]
+
+    yield open_app
+    for app in apps:
+        declarations = app.store.declarations()
+        for name in [*app.queues, *app.topics]:
+            if declarations[name].provisioned:
+                broker.delete(layout_of(declarations, name))
+        app.close()
+
+
+@pytest.fixture
+def shop(open_app, postgres_url, scratch_name):
+    """A provisioned queue, and a table for its handlers to write to."""
+    return Shop(open_app(), postgres_url, scratch_name)
+
+
+@pytest.fixture
+def send_as_other_producer(broker_kind, broker_setting, scratch_name):
+    def to_rabbitmq(body, id=None, properties=None):
+        with pika.BlockingConnection(pika.URLParameters(broker_setting)) as connection:
+            channel = connection.channel()
+            channel.confirm_delivery()
+            labels = pika.BasicProperties(message_id=id, headers=properties)
+            channel.basic_publish("", scratch_name, body, labels)
+
+    def to_servicebus(body, id=None, properties=None):
+        message = ServiceBusMessage(body, application_properties=properties)
+        message.message_id = id
+        sender.send_messages(message)
+
+    if broker_kind == "rabbitmq":
+        yield to_rabbitmq
+    else:
+        sender = ServiceBusClient.from_connection_string(broker_setting).get_queue_sender(
+            scratch_name
+        )
+        with closing(sender):
+            yield to_servicebus

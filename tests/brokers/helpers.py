@@ -1,10 +1,13 @@
+import json
 import threading
 import uuid
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from ferryq.brokers.envelope import Envelope
+from tests.support import databases
 from tests.support.waiting import wait_until
 
 
@@ -53,3 +56,25 @@ class Recollected:
     """Test files to collect again, under the fixtures of the module that holds this."""
 
     paths: list
+
+
+class Shop:
+    def __init__(self, app, database, name):
+        self.app, self.sql = app, partial(databases.execute, database)
+        self.orders = app.queue(name, retry_delay=0)
+        app.provision()
+        # No key: a doubled write must show, not be stopped.
+        self.sql("create table sales (place serial, item text)")
+
+    @staticmethod
+    def record(message, tx):
+        tx.execute("insert into sales (item) values (%s)", [json.dumps(message.body)])
+
+    @property
+    def sales(self):
+        return [json.loads(item) for (item,) in self.sql("select item from sales order by place")]
+
+    @property
+    def rows(self):
+        """How many messages are in the database: parked, or in the outbox."""
+        return self.sql("select count(*) from ferryq_messages")[0][0]

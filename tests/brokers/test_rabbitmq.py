@@ -77,17 +77,3 @@ def test_a_consumer_resumes_after_the_servers_consumer_timeout(rabbitmq):
             held, again = inbox.take(1) + inbox.take(1)
     assert again.redelivered
     assert again.envelope == held.envelope
-
-
-def test_a_cluster_loses_nothing_with_its_queue_leader(rabbitmq):
-    queue = QueueLayout("orders", {"normal": 0})
-    with RabbitMQ(nodes=3) as cluster, closing(open_broker(cluster.url, patience=60)) as broker:
-        broker.provision([queue])
-        broker.publish(queue, envelopes(range(300)))
-        with closing(Inbox(broker, queue)) as inbox:
-            seen = set(bodies(inbox.drain(100)))
-            cluster.kill_leader("orders")
-            broker.publish(queue, envelopes(range(300, 400)))
-            while len(seen) < 400:
-                seen.update(bodies(inbox.drain(1)))
-    assert seen == set(range(400))

@@ -86,12 +86,6 @@ def test_provision_brings_existing_entities_up_to_date(broker, admin, provision,
     assert admin.get_subscription(scratch_name, "urgent").max_delivery_count == NO_DELIVERY_LIMIT
 
 
-def test_an_oversized_batch_is_split(broker, queue, consume):
-    sent = [envelope(bytes([n]) * 60_000) for n in range(20)]
-    broker.publish(queue, sent)
-    assert [delivery.envelope for delivery in consume(queue).take(20)] == sent
-
-
 @pytest.mark.parametrize(
     ("refused", "why"),
     [(envelope(bytes(2**20), id="huge"), "'huge' is over"), (envelope(1, id="x" * 129), "128")],
@@ -100,13 +94,6 @@ def test_a_message_that_cannot_be_held_stops_the_whole_send(broker, queue, refus
     with pytest.raises(InvalidMessage, match=why):
         broker.publish(queue, [envelope("fine"), refused])
     assert list(broker.depth(queue).values()) == [0]
-
-
-def test_throttling_is_waited_out(servicebus, broker, queue):
-    servicebus.throttle(3)
-    broker.publish(queue, envelopes([1]))
-    assert servicebus.throttle(0) == 0
-    assert list(broker.depth(queue).values()) == [1]
 
 
 def test_endless_throttling_is_reported(servicebus, queue):

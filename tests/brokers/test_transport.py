@@ -3,9 +3,7 @@
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
-import pika
 import pytest
-from azure.servicebus import ServiceBusClient, ServiceBusMessage
 
 from ferryq.brokers.consumer import Capacity
 from ferryq.brokers.layout import QueueLayout
@@ -18,28 +16,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWa
 
 def depth(broker, queue):
     return sum(broker.depth(queue).values())
-
-
-@pytest.fixture
-def send_as_other_producer(broker_kind, broker_setting, queue):
-    def to_rabbitmq(body, id=None, properties=None):
-        with pika.BlockingConnection(pika.URLParameters(broker_setting)) as connection:
-            channel = connection.channel()
-            channel.confirm_delivery()
-            labels = pika.BasicProperties(message_id=id, headers=properties)
-            channel.basic_publish("", queue.name, body, labels)
-
-    def to_servicebus(body, id=None, properties=None):
-        message = ServiceBusMessage(body, application_properties=properties)
-        message.message_id = id
-        sender.send_messages(message)
-
-    if broker_kind == "rabbitmq":
-        yield to_rabbitmq
-    else:
-        client = ServiceBusClient.from_connection_string(broker_setting)
-        with client.get_queue_sender(queue.name) as sender:
-            yield to_servicebus
 
 
 def test_messages_arrive_as_they_were_sent(broker, queue, consume):

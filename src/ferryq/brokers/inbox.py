@@ -26,7 +26,7 @@ from ferryq.storage.source import Interest
 FIRST_SEQ = 2**62
 """Above any key of the database's, so that within a priority parked messages go first."""
 HELD_PER_RUNNING = 4
-MOST_HELD = 2000
+LEAST_HELD, MOST_HELD = 32, 2000
 CONNECT_SECONDS = 3.0
 
 _seqs = count(FIRST_SEQ)
@@ -78,7 +78,9 @@ class Inbox:
         self._flows = {
             lane: Flow(lane, depths[lane], self.layout.shown_as(lane)) for lane in self._wanted
         }
-        self._capacity = max(interest.at_once, min(HELD_PER_RUNNING * interest.at_once, MOST_HELD))
+        self._capacity = max(
+            LEAST_HELD, interest.at_once, min(HELD_PER_RUNNING * interest.at_once, MOST_HELD)
+        )
         room = limits.CLAIMED_BYTES // 2 // len(self.layout.lanes())
         self.consumer = broker.consume(self._flows, self._announce, Capacity(self._capacity, room))
         self._connected_by = monotonic() + CONNECT_SECONDS
@@ -172,12 +174,16 @@ class Inbox:
         with self._lock:
             return max(filter(self._waiting.get, self._priorities), default=None)
 
+    def holds_back(self, priority: int) -> bool:
+        """Whether a more urgent lane has a backlog that is only waiting for settlements."""
+        flows = self._flows.values()
+        return any(self._is_stalled(flow) and flow.last_priority > priority for flow in flows)
+
     def _is_stalled(self, flow: Flow) -> bool:
         """More can come only once some of what is out has been settled."""
         return bool(flow.expected) and flow.out >= self._capacity
 
-    def take(self, priority: int, most: int, room: int) -> tuple[list[Row], bool]:
-        """Also tells whether less urgent messages may follow these."""
+    def take(self, priority: int, most: int, room: int) -> list[Row]:
         rows: list[Row] = []
         flows = [self._flows[it] for it in self.layout.lanes_for([priority]) if it in self._flows]
         while len(rows) < most and room > 0:
@@ -185,7 +191,7 @@ class Inbox:
                 self._await(flow)
             with self._lock:
                 if not (line := self._waiting.get(priority)):
-                    return rows, not any(map(self._is_stalled, flows))
+                    break
                 while line and len(rows) < most and room > 0:
                     held = line.popleft()
                     if held.deliveries[-1].lost:
@@ -195,7 +201,7 @@ class Inbox:
                     self._out[held.row.seq] = held
                     rows.append(held.row)
                     room -= len(held.row.body)
-        return rows, True
+        return rows
 
     def strays(self) -> list[Held]:
         with self._lock:
@@ -217,10 +223,10 @@ class Inbox:
             self._file(sorted(released + waiting, key=lambda held: held.row.seq))
 
     def complete(self, settled: list[Held]) -> set[int]:
-        """Gives the priorities that a stalled lane was keeping waiting."""
+        """If that frees a stalled lane, gives its priority and those that waited for it."""
         with self._lock:
             self._receive()
-            was_stalled = any(map(self._is_stalled, self._flows.values()))
+            stalled = {it.last_priority for it in self._flows.values() if self._is_stalled(it)}
             for held in settled:
                 flow = held.flow
                 flow.out -= self._out.pop(held.row.seq, None) is not None
@@ -230,7 +236,7 @@ class Inbox:
             if self._strays:
                 self._strays = [it for it in self._strays if self._by_token.get(it.token) is it]
             self.consumer.complete([each for held in settled for each in held.deliveries])
-            return {level for level, line in self._waiting.items() if line and was_stalled}
+            return stalled and stalled | set(filter(self._waiting.get, self._waiting))
 
     def _drop(self, held: Held) -> None:
         del self._by_token[held.token]

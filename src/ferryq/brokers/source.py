@@ -7,6 +7,7 @@ base class serves beside the broker's, so retries, suspects and dead letters hav
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -148,30 +149,27 @@ class BrokerSource(Source):
     def claim(
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
     ) -> list[Row]:
+        claim_parked = partial(super().claim, queue, kinds=kinds, durable=durable)
         if not (inbox := self._inboxes.get(queue)):
-            takes = [_among_parked(take) for take in takes]
-            return super().claim(queue, takes, kinds, limit, room, durable=durable)
+            return claim_parked([*map(_among_parked, takes)], limit=limit, room=room)
         self._park_strays(inbox)
         rows: list[Row] = []
         for take in takes:
             if (most := min(take.limit, limit - len(rows))) <= 0 or room <= 0:
                 break
-            got, may_go_on = [], True
+            if inbox.holds_back(take.priority):
+                continue
+            got = []
             if take.priority in self._parked_levels.get(queue, ()):
                 try:
-                    got = super().claim(
-                        queue, [_among_parked(take)], kinds, most, room, durable=durable
-                    )
+                    got = claim_parked([_among_parked(take)], limit=most, room=room)
                 except StorageError:
                     if rows:
                         return rows  # The next claim meets it again, with nothing in hand.
                     raise
             if not take.tenant:
-                more, may_go_on = inbox.take(take.priority, most - len(got), room - _size(got))
-                got += more
+                got += inbox.take(take.priority, most - len(got), room - _size(got))
             rows, room = rows + got, room - _size(got)
-            if not may_go_on:
-                break
         return rows
 
     def advance(self, queue: str) -> float | None:

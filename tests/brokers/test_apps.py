@@ -1,0 +1,314 @@
+"""What an app must do alike on both brokers, beyond the behavioural suite."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+
+import pytest
+
+import ferryq
+from ferryq.brokers import outbox
+from ferryq.brokers.layout import QueueLayout
+from tests.brokers.helpers import envelope
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
+on_rabbitmq = pytest.mark.parametrize("broker_kind", ["rabbitmq"])
+
+
+@pytest.fixture
+def python(postgres_url, broker_setting, tmp_path):
+    def run(*arguments, **options):
+        environment = {"FERRYQ_DATABASE": postgres_url, "FERRYQ_BROKER": broker_setting}
+        command = [sys.executable, *arguments]
+        options |= {"capture_output": True, "text": True, "timeout": 90}
+        return subprocess.run(command, cwd=tmp_path, env=os.environ | environment, **options)
+
+    return run
+
+
+@pytest.fixture
+def drain_elsewhere(python, shop):
+    """Drains in a new process, with a handler that records a sale and then runs `after`."""
+
+    def drain(setup="", after="pass"):
+        code = f"""
+            import os, ferryq
+            app = ferryq.App()
+            die = lambda *_: os.kill(os.getpid(), 9)
+            {setup}
+            @app.queue({shop.orders.name!r}, attempts=1, lease=1).transacted()
+            def record(message, tx):
+                tx.execute("insert into sales (item) values (%s)", [str(message.body)])
+                {after}
+            app.drain()
+        """
+        return python("-c", textwrap.dedent(code)).returncode
+
+    return drain
+
+
+def test_messages_live_on_the_broker_and_run_by_priority(shop):
+    shop.orders.transacted(batch=5)(shop.record)
+    for priority in ("low", "normal", "high"):
+        shop.orders.send_many([priority] * 50, priority=priority)
+    assert shop.rows == 0
+    assert {level: it.ready for level, it in shop.orders.stats().by_priority.items()} == {
+        10: 50,
+        0: 50,
+        -10: 50,
+    }
+    assert shop.app.drain().handled == 150
+    assert shop.sales == ["high"] * 50 + ["normal"] * 50 + ["low"] * 50
+    assert shop.orders.stats().ready == 0
+
+
+def test_a_crash_between_commit_and_settlement_doubles_nothing(shop, drain_elsewhere):
+    shop.orders.send_many(range(20))
+    dying = "import ferryq.brokers.source as s; s.BrokerSource.confirm = die"
+    assert drain_elsewhere(dying) == -signal.SIGKILL
+    assert shop.sales
+    assert shop.sql("update ferryq_workers set expires_at = 0 returning id")
+    wait_until(lambda: shop.orders.stats().ready == 20)
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert shop.sales == list(range(20))
+    assert shop.orders.stats().ready == 0
+
+
+@on_rabbitmq
+def test_a_message_that_kills_the_process_dies_alone(shop, drain_elsewhere):
+    shop.orders.send_many(range(10))
+    deaths = 0
+    while drain_elsewhere(after="if message.body == 4: die()") and deaths < 6:
+        deaths += 1
+        shop.sql("update ferryq_workers set expires_at = 0")
+    assert deaths == 3
+    assert sorted(shop.sales) == [0, 1, 2, 3, 5, 6, 7, 8, 9]
+    [letter] = shop.orders.dead_letters()
+    assert (letter.body, letter.attempt) == (4, 1)
+
+
+@on_rabbitmq
+def test_a_send_that_was_published_again_is_handled_once(shop, broker):
+    shop.orders.transacted()(shop.record)
+    once, layout = envelope("once"), QueueLayout(shop.orders.name)
+    for again in ([once, once], [once, envelope("new")]):
+        broker.publish(layout, again)
+        shop.app.drain()
+    assert shop.sales == ["once", "new"]
+    assert shop.orders.stats().ready == 0
+
+
+@on_rabbitmq
+def test_a_batch_keeps_no_receipt_for_what_it_did_not_handle(shop):
+    @shop.orders.transacted()
+    def record_and_stop(message, tx):
+        shop.record(message, tx)
+        if message.body == 2:
+            worker.stop()
+            time.sleep(0.01)  # A batch looks around only now and then.
+
+    shop.orders.send_many(range(10))
+    worker = shop.app.worker()
+    worker.run()
+    assert shop.sales == [0, 1, 2]
+    wait_until(lambda: shop.orders.stats().ready == 7)
+    shop.app.drain()
+    assert shop.sales == list(range(10))
+
+
+@on_rabbitmq
+def test_receipts_are_kept_for_their_window(shop):
+    shop.app.queue(shop.orders.name, receipt_window="2h").transacted()(shop.record)
+    shop.orders.send(1)
+    for hours, kept in [(0, 1), (1.9, 1), (2.1, 0)]:
+        shop.app.store.database.skew.seconds = hours * 3600
+        shop.app.drain()
+        assert shop.sql("select count(*) from ferryq_ids") == [(kept,)]
+    with pytest.raises(ferryq.ConfigError, match="receipt_window must be an hour or more"):
+        shop.app.queue("other", receipt_window=60)
+
+
+def test_a_failed_message_retries_and_dies_in_the_database(shop):
+    attempts = []
+
+    @shop.app.queue(shop.orders.name, attempts=2).transacted()
+    def fail_twice(message, tx):
+        shop.record(message, tx)
+        if message.body == "bad" and len(attempts) < 2:
+            attempts.append((message.id, message.attempt, message.priority))
+            raise ValueError
+
+    id = shop.orders.send("bad", priority=7)
+    shop.orders.send("good")
+    shop.app.drain()
+    assert attempts == [(id, 1, 7), (id, 2, 7)]
+    assert (shop.orders.stats().ready, shop.orders.find(id).state) == (0, "dead")
+    assert shop.orders.retry_dead() == 1
+    shop.app.drain()
+    assert shop.sales == ["good", "bad"]
+
+
+def test_sends_commit_or_roll_back_with_their_transaction(shop):
+    @shop.orders.transacted()
+    def follow_up(message, tx):
+        shop.record(message, tx)
+        if message.body == "first":
+            shop.orders.send(f"after attempt {message.attempt}")
+            assert message.attempt == 2
+
+    def failing():
+        yield "half"
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        shop.orders.send_many(failing())
+    with suppress(ZeroDivisionError), shop.app.transaction() as tx:
+        shop.orders.send("undone", tx=tx)
+        raise ZeroDivisionError
+    with shop.app.transaction() as tx:
+        shop.orders.send("first", tx=tx)
+    assert shop.rows == 0
+    shop.app.drain()
+    assert shop.sales == ["first", "after attempt 2"]
+
+
+@on_rabbitmq
+def test_the_outbox_outlasts_a_broker_that_cannot_take_it(shop, broker, caplog):
+    broker.delete(QueueLayout(shop.orders.name))
+    assert shop.orders.send_many(range(3)).sent == 3
+    assert "ferryq provision" in caplog.text
+    assert (shop.rows, shop.orders.stats().ready) == (3, 3)
+    shop.app.provision()
+    shop.app.store.database.skew.seconds += outbox.LEASE
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert (shop.sales, shop.rows) == ([0, 1, 2], 0)
+
+
+@on_rabbitmq
+def test_a_relay_that_dies_after_publishing_doubles_nothing(shop, python):
+    code = f"""
+        import os, ferryq
+        app = ferryq.App()
+        publish = app.store.broker.publish
+        app.store.broker.publish = lambda *sent: (publish(*sent), os._exit(9))
+        app.queue({shop.orders.name!r}).send_many(range(3))
+    """
+    assert python("-c", textwrap.dedent(code)).returncode == 9
+    assert shop.orders.stats().ready == 6
+    shop.app.store.database.skew.seconds += outbox.LEASE
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert (shop.sales, shop.rows) == ([0, 1, 2], 0)
+
+
+def test_other_producers_messages_are_handled_as_they_are(shop, send_as_other_producer):
+    shop.app.queue(shop.orders.name, priority_rules={"vip = TRUE": 50})
+    send_as_other_producer("plain text")
+    send_as_other_producer('{"item": "tea"}', "order-1", {"Priority": "High"})
+    send_as_other_producer("3", None, {"vip": True})
+    seen = {}
+    shop.orders.handler()(lambda message: seen.update({message.priority: message.body}))
+    shop.app.drain()
+    assert seen == {0: "plain text", 10: {"item": "tea"}, 50: 3}
+
+
+@on_rabbitmq
+def test_a_label_that_the_database_cannot_store_blocks_nothing(shop, send_as_other_producer):
+    @shop.orders.handler()
+    def refuse(message):
+        raise ferryq.Reject
+
+    send_as_other_producer("1", "a\0b")
+    send_as_other_producer("2", "stamped", {"ferryq": envelope(2, priority=10**6).stamp()})
+    shop.app.drain()
+    assert {letter.id for letter in shop.orders.dead_letters()} == {"a\ufffdb", "stamped"}
+
+
+@on_rabbitmq
+def test_a_dedicated_pool_leaves_other_levels_on_the_broker(shop):
+    shop.app.queue(shop.orders.name, levels={"urgent": 50, "normal": 0})
+    assert shop.app.provision() == [f"{shop.orders.name}.urgent", shop.orders.name]
+    shop.app.pool("fast", queues=[shop.orders], priorities=range(60, 101))
+    shop.orders.transacted()(shop.record)
+    for priority in (10, 50, 70):
+        shop.orders.send(priority, priority=priority)
+    with shop.app.worker(["fast"]):
+        wait_until(lambda: shop.sales == [70] and shop.rows == 1)
+    shop.app.drain()
+    assert shop.sales == [70, 50, 10]
+
+
+def test_stats_count_what_workers_hold(shop):
+    shop.orders.send_many(range(30))
+    done = []
+    shop.orders.handler()(lambda message: wait_until(lambda: done))
+    with shop.app.worker(concurrency=2):
+        wait_until(lambda: ((it := shop.orders.stats()).ready, it.running) == (28, 2))
+        done.append(True)
+        wait_until(lambda: not shop.orders.stats().by_priority)
+
+
+@on_rabbitmq
+def test_what_a_broker_cannot_do_is_refused_by_name(shop):
+    def send_a_session():
+        with shop.orders.session("basket") as session:
+            session.send(1)
+
+    calls = {
+        "cancel": lambda: shop.orders.cancel("id"),
+        "reprioritize": lambda: shop.orders.reprioritize("id", 1),
+        "find": lambda: shop.orders.find("id"),
+        "peek": shop.orders.peek,
+        "order_key": lambda: shop.orders.send(1, order_key="key"),
+        "tenant": lambda: shop.orders.send_many([1, ferryq.Outgoing(2, tenant="acme")]),
+        "session": send_a_session,
+        "topics": lambda: shop.app.topic("news").send(1),
+    }
+    for feature, call in calls.items():
+        with pytest.raises(ferryq.ConfigError, match=f"RabbitMQ cannot support {feature}"):
+            call()
+    assert shop.orders.stats().ready == 0
+    shop.app.topic("news").subscription("all").handler()(print)
+    with pytest.raises(ferryq.ConfigError, match="RabbitMQ cannot support topics"):
+        shop.app.drain()
+
+
+def test_a_worker_does_not_start_without_its_entities(open_app, scratch_name):
+    app = open_app()
+    app.queue(scratch_name).handler()(print)
+    with pytest.raises(ferryq.StorageError, match="ferryq provision"), app.worker():
+        pass
+
+
+@on_rabbitmq
+def test_the_commands_provision_send_and_count(shop, python, tmp_path, broker):
+    name = shop.orders.name
+    broker.delete(QueueLayout(name))
+    (tmp_path / "shop.py").write_text(f"import ferryq\napp = ferryq.App()\napp.queue({name!r})")
+    provision = ("-m", "ferryq", "provision", "shop:app")
+    assert f"{name}.high is ready" in python(*provision).stdout
+    sent = python("-m", "ferryq", "send", name, "-", input='{"n": 1}\n{"n": 2}\n')
+    assert sent.returncode == 0, sent.stderr
+    assert json.loads(python(*provision, "--json").stdout) == [f"{name}.high", name, f"{name}.low"]
+    assert (shop.orders.stats().ready, shop.rows) == (2, 0)
+
+
+@on_rabbitmq
+def test_a_worker_finishes_what_was_sent_before_the_move(shop, postgres_url):
+    before = ferryq.App(postgres_url)
+    before.queue(shop.orders.name).send("old", order_key="key")
+    with pytest.raises(ferryq.ConfigError, match="no broker is set"):
+        before.provision()
+    before.close()
+    shop.orders.send("new", priority="low")
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert shop.sales == ["old", "new"]

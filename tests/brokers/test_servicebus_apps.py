@@ -1,0 +1,100 @@
+"""Apps on Service Bus, through the real SDK."""
+
+import threading
+
+import pytest
+
+import ferryq
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def broker_kind():
+    return "servicebus"
+
+
+def test_a_lock_that_is_lost_in_mid_batch_doubles_nothing(servicebus, shop, open_app):
+    started, redelivered = threading.Event(), threading.Event()
+
+    @shop.orders.transacted()
+    def slow(message, tx):
+        started.set()
+        assert redelivered.wait(20)
+        shop.record(message, tx)
+
+    other = open_app()
+    other.queue(shop.orders.name).transacted()(shop.record)
+    shop.orders.send_many(range(10))
+    with shop.app.worker() as first:
+        assert started.wait(20)
+        with other.worker() as second:
+            servicebus.lose_locks()
+            redelivered.set()
+            wait_until(lambda: len(shop.sales) >= 10 and not shop.orders.stats().by_priority)
+    assert sorted(shop.sales) == list(range(10))
+    assert first.report.failed == second.report.failed == 0
+    assert servicebus.dead_letters(shop.orders.name) == 0
+
+
+def test_throttling_is_waited_out(servicebus, shop):
+    shop.orders.transacted()(shop.record)
+    for send in (lambda: shop.orders.send(0), lambda: shop.orders.send_many([1, 2])):
+        servicebus.throttle(3)
+        send()
+        assert servicebus.throttle(0) == 0
+    assert shop.rows == 0
+    shop.app.drain()
+    assert shop.sales == [0, 1, 2]
+
+
+def test_an_oversized_batch_is_split(shop):
+    bodies = [str(n) * 100_000 for n in range(8)]
+    shop.orders.send_many(bodies)
+    assert shop.rows == 0
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert shop.sales == bodies
+
+
+def test_an_oversized_message_is_refused_or_else_a_dead_letter(shop):
+    huge = "x" * 2_000_000
+    with pytest.raises(ferryq.InvalidMessage, match="send a reference"):
+        shop.orders.send(huge)
+    shop.orders.send_many(["before", huge, "after"])
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert shop.sales == ["before", "after"]
+    [letter] = shop.orders.dead_letters()
+    assert letter.body == huge
+    assert "send a reference" in letter.reason
+
+
+def test_a_topic_routes_by_the_namespaces_rules(shop, scratch_name, caplog):
+    events, seen = shop.app.topic(f"{scratch_name}-events"), []
+
+    def subscribe(name, filter):
+        subscription = events.subscription(name, filter)
+        subscription.handler()(lambda message: seen.append((name, message.body)))
+        return subscription
+
+    large = subscribe("large", "amount > 100")
+    shop.app.provision()
+    events.send(1, properties={"amount": 250}, id="one")
+    events.send(1, properties={"amount": 250}, id="one")
+    assert (large.stats().ready, shop.rows) == (1, 0)
+    events.send("unmatched")
+    assert [letter.body for letter in events.dead_letters()] == ["unmatched"]
+
+    subscribe("vip", {"vip": True})
+    events.send(2, properties={"amount": 250, "vip": True})
+    assert "stay in the database until `ferryq provision`" in caplog.text
+    shop.app.provision()
+    shop.app.drain()
+    assert sorted(seen) == [("large", 1), ("large", 2), ("vip", 2)]
+
+    assert events.unsubscribe("vip")
+    events.send(3, properties={"amount": 250, "vip": True})
+    assert (large.stats().ready, shop.rows) == (1, 1)
+    events.subscription("large", priority_rules={"vip = TRUE": 5})
+    with pytest.raises(ferryq.ConfigError, match="priority_rules on a subscription"):
+        shop.app.drain()
