@@ -18,7 +18,7 @@ class Hours:
         window = WINDOW.fullmatch(text.strip()) if isinstance(text, str) else None
         if window is None:
             raise ConfigError(
-                f"bad hours {text!r:.60}: write them as '22:00-06:00' or '22:00-06:00 Europe/Stockholm'"
+                f"bad hours {text!r:.60}: write '22:00-06:00' or '22:00-06:00 Europe/Stockholm'"
             )
         self._zone = zone_named(window[3] or "UTC")
         self._start, end = _minutes(window[1]), _minutes(window[2])

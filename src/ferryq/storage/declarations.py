@@ -10,7 +10,7 @@ import msgspec
 
 from ferryq.errors import ConfigError
 from ferryq.policy import priority
-from ferryq.storage.database import Database, atomically
+from ferryq.storage.database import atomically
 from ferryq.storage.link import Link
 from ferryq.storage.rings import Ring
 
@@ -84,8 +84,7 @@ def _router(routes: list[Any]) -> "Router[Any]":
 class Catalog:
     """One process's view of the declarations, and those that it has yet to store."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self) -> None:
         self._cached: Declarations | None = None
         self._pending: dict[str, dict[str, Any]] = {}
         self._lock = threading.Lock()
@@ -104,14 +103,14 @@ class Catalog:
             self.flush(link)
         revision = link.value("select revision from ferryq_meta")
         if not (cached := self._cached) or cached.revision != revision:
-            with self._database.beside(link) as own:
+            with link.database.beside(link) as own:
                 self._cached = cached = _read(own)
         return cached
 
     def flush(self, link: Link) -> None:
         if not (pending := self._pending):
             return
-        with self._database.beside(link) as own:
+        with link.database.beside(link) as own:
             stored = _read(own)
             changes = {
                 name: _setting(fields)

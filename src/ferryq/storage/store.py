@@ -22,7 +22,7 @@ RETRY_FOR = 30.0
 class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.catalog = Catalog(database)
+        self.catalog = Catalog()
 
     def source(self, lease: float) -> Source:
         """For one worker, with connections of its own."""

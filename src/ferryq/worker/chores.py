@@ -81,7 +81,8 @@ class Chores:
             self._source.join(self._described)
             self._registered = True
         if self._outdated:
-            declarations = self._store.declarations()
+            with self._database.link() as link:
+                declarations = self._store.catalog.current(link)
             self._source.revision, self._outdated = declarations.revision, False
             self._follow(declarations)
         if monotonic() >= self._pulse_at:
@@ -184,10 +185,12 @@ class Chores:
         if self._registered and (details := self._details()) != self._described:
             self._source.describe(details)
             self._described = details
+        for pool in self._pools:
+            pool.busiest = len(pool.runs)
 
     def _details(self) -> dict[str, object]:
         pools = [
-            {"name": p.plan.name, "queues": list(p.feeds), "size": p.size, "busy": len(p.runs)}
+            {"name": p.plan.name, "queues": list(p.feeds), "size": p.size, "busy": p.busiest}
             for p in self._pools
         ]
         return {"host": socket.gethostname(), "pid": os.getpid(), "pools": pools}

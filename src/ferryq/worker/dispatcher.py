@@ -65,7 +65,7 @@ class Dispatcher:
         try:
             self._desk.bell = self._desk.source.listen()
             self._chores.start()
-            with suppress(Busy):
+            with suppress(Busy, Unavailable, CommitUnknown):  # the loop tries again
                 self._chores.keep_lease()
         except BaseException:
             self._close()

@@ -40,6 +40,8 @@ class Pool:
         self.batches: set[TransactedRun] = set()
         self.size = plan.concurrency.least
         self.is_open = True
+        self.busiest = 0
+        """The most slots in use at once, since that was last reported."""
         self.batch_ended: Callable[[float], None] = lambda _: None
         self._scaler = Scaler(*plan.concurrency) if len(set(plan.concurrency)) > 1 else None
         self._waiting: tuple[Rank, float] | None = None
@@ -207,6 +209,7 @@ class Pool:
             kind = AsyncRun if handler.form is Form.ASYNC else PlainRun
             run = kind(feed, self._ended, self._should_lend)
         self.runs[run] = None
+        self.busiest = max(self.busiest, len(self.runs))
         run.start()
         self.agenda.touch(feed)
         self.agenda.update(feed)

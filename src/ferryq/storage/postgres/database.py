@@ -108,7 +108,8 @@ class PostgresDatabase(Database):
         connection = self._open(options)
         link = PostgresLink(self, connection, name)
         try:
-            [(pid, home, isolation, synchronous)] = link.rows(SERVER)
+            # As a script, since a transaction's settings would hide the server's.
+            [(pid, home, isolation, synchronous)] = link.script(SERVER).fetchall()
             if pid == connection.info.backend_pid:  # a pooler makes up its own
                 connection.prepare_threshold = 2
             self.synchronous_commit = "on" if synchronous == "off" else synchronous
@@ -131,8 +132,7 @@ class PostgresDatabase(Database):
 
     def _ensure_schema(self, link: PostgresLink, home: str | None) -> None:
         def find() -> Any:
-            link.script(FIND_SCHEMA)
-            return link.cursor.fetchone()
+            return link.script(FIND_SCHEMA).fetchone()
 
         if not (found := find()):
             if home is None:

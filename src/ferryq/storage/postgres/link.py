@@ -80,7 +80,7 @@ class PostgresLink(Link):
         super().__init__(database, connection)
         self._name = name
         self._own = isinstance(connection, Connection)
-        self.cursor = psycopg.Cursor(connection, row_factory=tuple_row)
+        self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)
         self._terms = Terms()
 
     def _execute(self, sql: str, params: Mapping[str, Any], *, hot: bool = False) -> Any:
@@ -88,10 +88,10 @@ class PostgresLink(Link):
         if self.database.odd_defaults and not self.in_transaction:
             with atomically(self):
                 cursor = self._execute(sql, params, hot=hot)
-                self.cursor = psycopg.Cursor(self.connection, row_factory=tuple_row)
+                self._cursor = psycopg.Cursor(self.connection, row_factory=tuple_row)
             return cursor
         try:
-            return self.cursor.execute(
+            return self._cursor.execute(
                 _translated(sql, self.database.schema),
                 params,
                 prepare=hot and self._own,
@@ -100,10 +100,10 @@ class PostgresLink(Link):
         except psycopg.Error as error:
             raise self._explain(error) from error
 
-    def script(self, *statements: str) -> None:
+    def script(self, *statements: str) -> psycopg.Cursor[Any]:
         """Run statements that take no parameters, in one round trip."""
         try:
-            self.cursor.execute("; ".join(statements), prepare=False)
+            return self._cursor.execute("; ".join(statements), prepare=False)
         except psycopg.Error as error:
             raise self._explain(error) from error
 
@@ -123,7 +123,7 @@ class PostgresLink(Link):
             self.run(sql, **params[0])
             return
         try:
-            self.cursor.executemany(_translated(sql, self.database.schema), params)
+            self._cursor.executemany(_translated(sql, self.database.schema), params)
         except psycopg.Error as error:
             raise self._explain(error) from error
 
@@ -282,7 +282,7 @@ class PostgresLink(Link):
         names = [*shared, *columns]
         table = f"{self.database.schema}.ferryq_messages ({', '.join(names)})"
         try:
-            with self.cursor.copy(f"copy {table} from stdin (format binary)") as copy:
+            with self._cursor.copy(f"copy {table} from stdin (format binary)") as copy:
                 copy.set_types([TYPES.get(name, "text") for name in names])
                 for row in zip(*map(repeat, shared.values()), *columns.values(), strict=False):
                     copy.write_row(row)

@@ -13,7 +13,7 @@ from typing import Any
 from ferryq.errors import ConfigError, StorageError, Unavailable
 from ferryq.limits import MIB
 from ferryq.storage.database import Database, atomically, schema
-from ferryq.storage.link import Link, ended_by_user
+from ferryq.storage.link import Busy, Link, ended_by_user
 from ferryq.storage.rings import Bell, Ring
 from ferryq.storage.sqlite import claims, forking
 from ferryq.storage.sqlite.bell import PipeBell, Ringer
@@ -85,7 +85,7 @@ class SqliteDatabase(Database):
         link.close()
         forking.in_use.pop(link, None)
 
-    def connect(self) -> Link:
+    def connect(self, *, patient: bool = True) -> Link:
         if self.location in forking.inherited:
             raise StorageError(
                 f"this process was forked while a transaction on {self.label} was open, so it "
@@ -101,20 +101,21 @@ class SqliteDatabase(Database):
             link = SqliteLink(self, connection)
             forking.in_use[link] = get_ident()
         try:
-            self._prepare(link)
+            self._prepare(link, patient)
         except BaseException:
             self.discard(link)
             raise
         return link
 
-    def _prepare(self, link: SqliteLink) -> None:
+    def _prepare(self, link: SqliteLink, patient: bool) -> None:
         for setting in SETTINGS:
             link.execute(f"pragma {setting}").fetchall()
         if self.worker:
             link.execute("pragma temp_store = memory")  # each claim keeps a statement journal
         exists = self._has_schema(link)
         link.execute("pragma busy_timeout = 0").fetchall()  # the turnstile does the waiting
-        if link.write_when_free("pragma journal_mode = wal").fetchall() != [("wal",)]:
+        mode = link.write_when_free("pragma journal_mode = wal", as_worker=not patient).fetchall()
+        if mode != [("wal",)]:
             raise StorageError(f"{self.label} cannot use a write-ahead log; put it on a local disk")
         if not exists:
             with atomically(link):
@@ -154,6 +155,9 @@ class SqliteDatabase(Database):
             )
         ringer, commits_itself = self._ringer, False
         if not connection.in_transaction:
+            if not self._prepared:  # the caller holds no write lock yet, though it may be reading
+                with suppress(Busy):
+                    self.release(self.connect(patient=False))
             autocommit = getattr(connection, "autocommit", None)
             commits_itself = connection.isolation_level is None or autocommit is True
             link.execute(BEGIN)
