@@ -15,6 +15,7 @@ class CommandLine:
     def __init__(self, directory):
         self.directory = directory
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("FERRYQ_")}
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start compiles it all
         self.started = []
 
     def write(self, name, text):

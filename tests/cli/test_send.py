@@ -29,7 +29,7 @@ def test_a_bad_record_is_named_by_its_line_and_nothing_is_sent(command, app):
 @sqlite_only
 def test_options_are_shared_or_taken_from_fields(command, app):
     records = """
-        {"no": 7, "shop": "a", "cart": "c1", "p": "high", "region": "EU"}
+        {"no": 7, "shop": "a", "cart": "c1", "p": 10.0, "region": "EU"}
         {"no": 7}
         {"no": 8, "p": null}
     """

@@ -2,10 +2,14 @@ import os
 from xml.etree import ElementTree
 
 import pytest
+from azure.core.exceptions import ResourceNotFoundError
+from azure.servicebus.management import ServiceBusAdministrationClient
 
 import ferryq
 from ferryq.cli.tuning.trials import Result, recommended
 from tests.support import databases
+from tests.support import servicebus as bus
+from tests.support.requirements import require
 
 sqlite_only = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
@@ -36,14 +40,12 @@ def shop(command):
 
 @pytest.fixture
 def scratch(request, database, tmp_path):
-    if databases.is_postgres(database):
-        server = request.getfixturevalue("postgres")
-        scratch = server.create_database()
-        request.addfinalizer(lambda: server.drop_database(scratch))
-    else:
-        scratch = str(tmp_path / "scratch.db")
+    server = databases.is_postgres(database) and request.getfixturevalue("postgres")
+    scratch = server.create_database() if server else str(tmp_path / "scratch.db")
     databases.execute(scratch, "create table sales (n integer primary key)")
-    return scratch
+    yield scratch
+    if server:
+        server.drop_database(scratch)
 
 
 def test_a_sweep_touches_only_the_scratch_database(shop, app, database, scratch, sql):
@@ -64,6 +66,33 @@ def test_a_sweep_touches_only_the_scratch_database(shop, app, database, scratch,
     assert sql("select queue from ferryq_messages") == [("orders",)]
     assert databases.execute(scratch, "select distinct queue from ferryq_messages") == [("mail",)]
     assert not (shop.directory / "mailed").exists()
+
+
+@sqlite_only
+def test_with_a_broker_only_scratch_entities_are_used_and_they_are_deleted(shop, scratch):
+    require(bus.is_installed(), bus.HOW_TO_INSTALL)
+    ferryq.App(scratch).queue("mail").stats()
+    databases.execute(scratch, "create table provisioned (name text)")
+    databases.execute(
+        scratch,
+        "create trigger noting after insert on ferryq_declarations "
+        "begin insert into provisioned values (new.name); end",
+    )
+    with bus.LocalServiceBus() as server:
+        shop.environment |= server.environment | {"FERRYQ_BROKER": server.connection_string}
+        options = ["--scratch", scratch, "--reset", "delete from sales", "--messages", "10"]
+        [result] = shop.json(*TUNE, *options)["results"]
+        assert result["per_commit"] == 1
+
+        names = [name for (name,) in databases.execute(scratch, "select * from provisioned")]
+        assert names
+        with ServiceBusAdministrationClient.from_connection_string(
+            server.connection_string, connection_verify=server.environment["REQUESTS_CA_BUNDLE"]
+        ) as client:
+            for name in [*names, "orders", "mail"]:
+                with pytest.raises(ResourceNotFoundError):
+                    client.get_queue(name)
+    assert databases.execute(scratch, "select distinct queue from ferryq_messages") == [("mail",)]
 
 
 @sqlite_only

@@ -175,7 +175,8 @@ def test_processes_follow_the_backlog_up_to_the_most_and_down_to_zero(shop, app)
         from ferryq.cli.worker import Recipe
         from ferryq.config import Bounds
 
-        recipe = Recipe("shop:app", None, None, None, None, {"concurrency": Bounds(1, 1)}, False, None)
+        flags = {"concurrency": Bounds(1, 1)}
+        recipe = Recipe("shop:app", None, None, None, None, flags, False, None)
         app = recipe.app()
         Supervisor(recipe, recipe.plan(app), app.store, Bounds(0, 2), quiet=0.5).run()
         """,

@@ -19,7 +19,7 @@ from ferryq.cli.scratch import clean_up_on_sigterm, scratch_queue, unique_name
 from ferryq.cli.terminal import counted, print_json, print_table, say
 from ferryq.policy.priority import band
 
-BACKLOG = 30_000
+BACKLOG = 20_000
 MOST_URGENT = 20
 URGENT_EVERY = 0.01
 BATCH = 100

@@ -1,5 +1,6 @@
 """The table of commands, and how each of them ends: quietly, or with one line."""
 
+import io
 import os
 import sys
 from collections.abc import Iterable
@@ -31,6 +32,8 @@ FAILED, INTERRUPTED, PIPE_CLOSED = 1, 130, 141
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run(sys.argv[1:] or ["--help"])
         sys.stdout.flush()

@@ -2,12 +2,10 @@
 
 import json
 import logging
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +13,6 @@ from typing import Annotated
 import typer
 
 from ferryq import limits
-from ferryq.app import App
 from ferryq.cli.common import (
     AppArgument,
     BrokerOption,
@@ -27,15 +24,14 @@ from ferryq.cli.common import (
     load_app,
 )
 from ferryq.cli.records import read_records
-from ferryq.cli.scratch import clean_up_on_sigterm, scratch_queue, unique_name
+from ferryq.cli.scratch import clean_up_on_sigterm
 from ferryq.cli.terminal import console, print_json, print_table, say
 from ferryq.cli.tuning import plots
-from ferryq.cli.tuning.separation import check_separate
+from ferryq.cli.tuning.sandbox import Sandbox
 from ferryq.cli.tuning.trials import Result, Setting, Trials, recommended
 from ferryq.config import unknown
 from ferryq.errors import ConfigError
 from ferryq.outgoing import Outgoing
-from ferryq.storage import open_database
 from ferryq.worker.handlers import Handler, WorkerPlan
 
 BATCHES = (1, 5, 10, 20, 50, 100, 200, 500, 1000)
@@ -94,17 +90,13 @@ def tune(
         items = [Outgoing(body, kind=kind) for _, body in islice(records, messages)]
     if not items:
         raise ConfigError(f"{sample} holds no records; give a few thousand typical ones")
-    own = app.store.database
-    check_separate(own, open_database(scratch))
-    settings = _settings(batch, concurrency, len(items), single_writer=own.single_writer)
+    single_writer = app.store.database.single_writer
+    settings = _settings(batch, concurrency, len(items), single_writer=single_writer)
 
     clean_up_on_sigterm()
     logging.getLogger("ferryq").setLevel(logging.ERROR)  # failures are counted in the table
-    os.environ["FERRYQ_DATABASE"] = scratch
-    app.use(scratch)
-    with scratch_queue(app, unique_name("tune")) as stand_in:
-        trials = Trials(stand_in, handler, items, partial(_reset, app, reset or []))
-        results = [*map(trials.measure, _with_progress(settings))]
+    trials = Trials(handler, items, Sandbox(app, scratch, reset or []).queue)
+    results = [*map(trials.measure, _with_progress(settings))]
 
     chosen = recommended(results)
     lines = [*_toml(chosen, queue, plan)]
@@ -157,16 +149,6 @@ def _with_progress(settings: list[Setting]) -> Iterable[Setting]:
     return track(
         settings, "Measuring", console=console(stderr=True), transient=True, disable=not shown
     )
-
-
-def _reset(app: App, statements: list[str]) -> None:
-    with app.transaction() as tx:
-        for statement in statements:
-            try:
-                tx.execute(statement)
-            except Exception as error:
-                cause = str(error).partition("\n")[0]
-                raise ConfigError(f"--reset {statement!r:.60} failed: {cause}") from None
 
 
 def _toml(chosen: Result, queue: str, plan: WorkerPlan) -> Iterator[str]:

@@ -52,6 +52,9 @@ class Messages:
             if value is None and option == "id":
                 field_of(body, field)
                 raise InvalidMessage(f"{field!r} is empty: give every record an id")
+            if option == "priority" and value is not None:
+                # A column of numbers with gaps in it is often exported as 10.0.
+                value = str(value).removesuffix(".0")
             options[option] = str(value) if type(value) is int else value
         if self._property_fields:
             own = {field: self._value(body, field) for field in self._property_fields}

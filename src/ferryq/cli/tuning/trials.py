@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -14,8 +15,8 @@ from ferryq.policy import priority
 from ferryq.policy.retry import Retries
 from ferryq.queue import Queue
 from ferryq.running import Worker
-from ferryq.storage import editing
 from ferryq.worker.handlers import Handler, PoolPlan, QueuePlan, Scope, WorkerPlan
+from ferryq.worker.meter import Report
 
 ROUNDS = 3
 ROUND_SECONDS = 1.0
@@ -75,34 +76,25 @@ class _Timed:
 
 @dataclass(frozen=True)
 class Trials:
-    queue: Queue
-    """A scratch queue, which stands in for the handler's own."""
     handler: Handler
     sample: list[Any]
-    reset: Callable[[], None]
+    stand_in: Callable[[], AbstractContextManager[Queue]]
+    """Gives each round an empty queue in place of the handler's own."""
 
     def measure(self, setting: Setting) -> Result:
-        rounds = sorted((self._round(setting) for _ in range(ROUNDS)), key=lambda r: r.per_second)
-        return rounds[ROUNDS // 2]
+        rounds = []
+        for _ in range(ROUNDS):
+            with self.stand_in() as queue:
+                rounds.append(self._round(queue, setting))
+        return sorted(rounds, key=lambda result: result.per_second)[ROUNDS // 2]
 
-    def _round(self, setting: Setting) -> Result:
-        store, batches = self.queue.app.store, list[_Timed]()
-        self.reset()
-        self.queue.send_many(self.sample)
-        worker = Worker(self._worker_plan(setting, batches), store)
-        finished = threading.Event()
-        threading.Thread(target=_limit, args=(worker, finished), daemon=True).start()
-        try:
-            report = worker.run()
-        finally:
-            finished.set()
-        if worker.signalled:
-            raise KeyboardInterrupt
+    def _round(self, queue: Queue, setting: Setting) -> Result:
+        batches: list[_Timed] = []
+        queue.send_many(self.sample)
+        report = _run_briefly(Worker(self._plan(queue.name, setting, batches), queue.app.store))
         committed = [batch for batch in batches if batch.committed]
         if not committed or report.dead > report.handled:
-            raise self._failure()
-        with store.writing() as link:
-            editing.discard_all(link, self.queue.name)
+            raise _failure(queue)
         elapsed = max(batch.ended for batch in batches) - min(batch.began for batch in batches)
         return Result(
             *setting,
@@ -113,28 +105,42 @@ class Trials:
             failed=report.dead,
         )
 
-    def _worker_plan(self, setting: Setting, batches: list[_Timed]) -> WorkerPlan:
+    def _plan(self, name: str, setting: Setting, batches: list[_Timed]) -> WorkerPlan:
         assert self.handler.rules
-        name, slots = self.queue.name, Bounds(setting.concurrency, setting.concurrency)
+        slots = Bounds(setting.concurrency, setting.concurrency)
         rules = replace(self.handler.rules, batch=setting.batch, concurrent=slots.most > 1)
         scope = partial(_Timed, batches, self.handler.scope)
         handler = replace(self.handler, rules=rules, scope=scope)
         queue = QueuePlan(name, {None: handler}, Retries(1, 0), LEASE)
         pool = PoolPlan("tune", {name: priority.ALL}, slots)
-        return WorkerPlan({name: queue}, [pool], rules.timeout, drains=True)
+        return WorkerPlan({name: queue}, [pool], grace=rules.timeout, drains=True)
 
-    def _failure(self) -> ConfigError:
-        letters = self.queue.dead_letters(1)
-        reason = letters[0].reason if letters else "the handler asked for a retry"
+
+def _run_briefly(worker: Worker) -> Report:
+    """A slow round is ended early, but not before it has something to measure."""
+    finished, latest = threading.Event(), monotonic() + LONGEST_ROUND
+
+    def limit() -> None:
+        while not finished.wait(ROUND_SECONDS):
+            if worker.report.commits >= FEWEST_COMMITS or monotonic() > latest:
+                worker.stop()
+
+    threading.Thread(target=limit, daemon=True).start()
+    try:
+        report = worker.run()
+    finally:
+        finished.set()
+    if worker.signalled:
+        raise KeyboardInterrupt
+    return report
+
+
+def _failure(queue: Queue) -> ConfigError:
+    if not (letters := queue.dead_letters(1)):
         return ConfigError(
-            f"most of the sample failed ({reason}); the scratch database needs the app's tables, "
-            "and if they refuse a repeat of the sample, empty them with --reset 'delete from ...'"
+            f"nothing committed in {LONGEST_ROUND:g} s; the handler is too slow, or only retries"
         )
-
-
-def _limit(worker: Worker, finished: threading.Event) -> None:
-    """End a slow round early, but not before it has something to measure."""
-    latest = monotonic() + LONGEST_ROUND
-    while not finished.wait(ROUND_SECONDS):
-        if worker.report.commits >= FEWEST_COMMITS or monotonic() > latest:
-            worker.stop()
+    return ConfigError(
+        f"most of the sample failed ({letters[0].reason}); the scratch database needs the app's "
+        "tables, and if they refuse a repeat of the sample, empty them with --reset 'delete from T'"
+    )
