@@ -60,13 +60,13 @@ class Stats(Counts):
         counts: Counter[tuple[str, int]],
         paused: frozenset[int],
         keys: list[BlockedKey],
-        ages: dict[int, float] | None = None,
-        estimated: bool = False,
+        ages: dict[int, float],
+        estimated: bool,
     ) -> "Stats":
         by_priority = ByPriority()
         for level in sorted({level for _, level in +counts}, reverse=True):
             ready, delayed, running, dead = (counts[state, level] for state in STATES)
-            by_priority[level] = Counts(ready, delayed, running, dead, (ages or {}).get(level))
+            by_priority[level] = Counts(ready, delayed, running, dead, ages.get(level))
         return cls(
             **_total(by_priority.values()),
             by_priority=by_priority,

@@ -76,14 +76,15 @@ def timeline(app: App, queue: str, span: Duration = "1h") -> Timeline:
         growth = [came - went - it.dead for came, went, it in zip(sent, handled, done, strict=True)]
         depth = counts.ready + counts.delayed + counts.running
         earlier = accumulate((-grew for grew in reversed(growth[1:])), initial=float(depth))
+        target = target_for(targets, level)
         return PriorityTimeline(
             priority=level,
-            target=target_for(targets, level),
+            target=target,
             depth=[max(0, round(each)) for each in earlier][::-1],
             arrival_rate=periods.rates(sent),
             handling_rate=periods.rates(handled),
             failure_rate=periods.rates([each.retried + each.dead for each in done]),
-            wait_p95=[percentile(each.waits, 0.95) for each in done],
+            wait_p95=[percentile(each, 0.95, target) for each in done],
         )
 
     levels = {*holds.by_priority, *(level for total in totals for level in total.priorities)}

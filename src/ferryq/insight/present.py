@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ferryq import stats
 from ferryq.app import App
+from ferryq.brokers.declared import OUTBOX
 from ferryq.insight.waits import percentile
 from ferryq.insight.workers import WorkerView, live_workers
 from ferryq.policy import priority
@@ -116,7 +117,9 @@ def queue_names(app: App) -> list[str]:
     """Every queue that is declared, holds a message, was lately worked on, or has a worker."""
     with app.store.reading() as link:
         served = [name for worker in live_workers(link) for name in worker.queues]
-        return sorted({*counting.queue_names(link), *served, *app.queues, *app.config.queues})
+        names = {*counting.queue_names(link), *served, *app.queues, *app.config.queues}
+    # What waits to be relayed to a broker is counted under the queue that it is for.
+    return sorted(names - {OUTBOX})
 
 
 def _window_start(recent: list[Record], now: float) -> float:
@@ -147,7 +150,7 @@ def _priority_view(
     sent: dict[int, float],
     targets: Mapping[str, float],
 ) -> PriorityView:
-    activity = done.of(level)
+    activity, target = done.of(level), target_for(targets, level)
     judged = activity.on_time + activity.late
     return PriorityView(
         priority=level,
@@ -156,10 +159,10 @@ def _priority_view(
         handling_rate=activity.handled / WINDOW,
         retry_rate=activity.retried / WINDOW,
         dead_letter_rate=activity.dead / WINDOW,
-        wait_p50=percentile(activity.waits, 0.5),
-        wait_p95=percentile(activity.waits, 0.95),
-        wait_p99=percentile(activity.waits, 0.99),
-        target=target_for(targets, level),
+        wait_p50=percentile(activity, 0.5, target),
+        wait_p95=percentile(activity, 0.95, target),
+        wait_p99=percentile(activity, 0.99, target),
+        target=target,
         attainment=activity.on_time / judged if judged else None,
         paused=level in holds.paused,
     )

@@ -1,14 +1,17 @@
 """Percentiles from the workers' histograms of waits."""
 
-from ferryq.storage.history import WAIT_EDGES
+from ferryq.storage.history import WAIT_EDGES, PriorityActivity
 
 
-def percentile(histogram: dict[int, int], share: float) -> float | None:
+def percentile(done: PriorityActivity, share: float, target: float | None) -> float | None:
     """Interpolated within a bucket, which is a quarter wider than the one before it."""
-    rank = share * sum(histogram.values())
-    for bucket, count in sorted(histogram.items()):
-        if rank <= count:
-            lower = WAIT_EDGES[bucket - 1] if bucket else 0.0
-            return lower + (WAIT_EDGES[bucket] - lower) * rank / count
-        rank -= count
+    rank, passed = share * done.handled, 0
+    for bucket, count in sorted(done.waits.items()):
+        if rank <= passed + count:
+            lower, upper = WAIT_EDGES[bucket - 1] if bucket else 0.0, WAIT_EDGES[bucket]
+            # Workers count exactly how many met the target, and a percentile must agree with that.
+            if target and lower < target < upper and done.on_time + done.late == done.handled:
+                lower, upper = (lower, target) if rank <= done.on_time else (target, upper)
+            return lower + (upper - lower) * (rank - passed) / count
+        passed += count
     return None

@@ -16,14 +16,15 @@ from ferryq.storage import sampling
 from ferryq.storage.link import Link
 from ferryq.storage.rows import State
 
-AFFORDABLE = 2_000_000
-"""Index entries for one census."""
+AFFORDABLE = 1_250_000
+"""Index entries for one census on PostgreSQL. SQLite can afford twice as many."""
 ROW_COST = 8
 """Reading a row costs about as much as this many entries."""
 LEAST_SAMPLED = 25
 """A run that the sample met less often than this has no estimate worth showing."""
 MOST_BLOCKED_KEYS = 10
 MOST_TENANTS = 2000
+LONGEST_LINE = AFFORDABLE // 2
 
 # A message whose time has come is ready, even if no worker has yet moved it or its key's line.
 SHOWN_AS = """
@@ -151,9 +152,9 @@ def census(link: Link, queues: list[str]) -> Iterator[dict[str, Tally]]:
 
 def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
     tallies = {queue: Tally() for queue in queues}
-    queues = list(tallies)
+    queues, budget = list(tallies), AFFORDABLE * (2 if link.database.single_writer else 1)
     with sampling.by_index(link):
-        skipped = _too_long(_sampled_runs(link, set(queues)))
+        skipped = _too_long(_sampled_runs(link, set(queues), budget), budget)
         waiting = [f"state {state} {queue}" for queue in queues for state in (2, 3, 4)]
         rows = link.rows(
             COUNTS,
@@ -175,9 +176,9 @@ def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
     return tallies
 
 
-def _sampled_runs(link: Link, queues: set[str]) -> dict[str, Run]:
+def _sampled_runs(link: Link, queues: set[str], budget: int) -> dict[str, Run]:
     keys = sampling.keys(link)
-    if len(keys) * ROW_COST <= AFFORDABLE:
+    if len(keys) * ROW_COST <= budget:
         return {}
     seqs, scale = sampling.sample(link, keys)
     runs: dict[str, Run] = {}
@@ -197,25 +198,25 @@ def _sampled_runs(link: Link, queues: set[str]) -> dict[str, Run]:
     return runs
 
 
-def _too_long(runs: dict[str, Run]) -> dict[str, Run]:
+def _too_long(runs: dict[str, Run], budget: int) -> dict[str, Run]:
     spent, skipped = 0.0, {}
     for name, run in sorted(runs.items(), key=lambda item: item[1].cost):
         spent += run.cost
-        if spent > AFFORDABLE and run.met >= LEAST_SAMPLED:
+        if spent > budget and run.met >= LEAST_SAMPLED:
             skipped[name] = run
     return skipped
 
 
 def blocked_keys(link: Link, queue: str) -> list[BlockedKey]:
     """The longest lines among the messages that have been blocked the longest."""
-    now, longest = link.database.now(), AFFORDABLE // ROW_COST
+    now = link.database.now()
     with sampling.by_index(link):
         keys = link.rows(LONGEST_LINES, queue=queue, few=sampling.FEW, most=MOST_BLOCKED_KEYS)
         lines = [
             BlockedKey(key, length - 1, _why(state, ready_at - now, attempts, reason))
             for (key,) in keys
             for length, state, ready_at, attempts, reason in link.rows(
-                HEAD, queue=queue, key=key, most=longest
+                HEAD, queue=queue, key=key, most=LONGEST_LINE
             )
             if length > 1
         ]

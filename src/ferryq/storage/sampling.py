@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ferryq.storage.database import atomically
 from ferryq.storage.link import Link
 
-PROBES = 8000
+PROBES = 5000
 STRETCHES = 128
 FEW = 50_000
 """This many rows can simply be read."""

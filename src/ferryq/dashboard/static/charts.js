@@ -76,7 +76,8 @@ function options(box, lines) {
     axes: [
       {
         ...axis,
-        size: 26,
+        size: 30,
+        gap: 10,
         space: 80,
         grid: { show: false },
         values: (_, ticks, __, ___, step) => ticks.map((tick) => clock(tick, step < 60)),

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, closing
+
+import pytest
+
+import ferryq
+from tests.support.servers import LOOPBACK
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def advance(app):
+    def by(seconds):
+        app.store.database.skew.seconds += seconds
+
+    return by
+
+
+@pytest.fixture
+def shop(sqlite_path):
+    """An app on SQLite alone, for tests of what lies above the database."""
+    with closing(ferryq.App(sqlite_path)) as app:
+        yield app
+
+
+@pytest.fixture
+def serve():
+    """Runs an ASGI app on a free loopback port, and gives its address."""
+    import uvicorn
+
+    def start(site):
+        server = uvicorn.Server(uvicorn.Config(site, LOOPBACK, 0, log_config=None, ws="none"))
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        wait_until(lambda: server.started)
+        return f"http://{LOOPBACK}:{server.servers[0].sockets[0].getsockname()[1]}"
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def command(sqlite_path):
+    """Starts a command on the `shop` database."""
+
+    def start(*arguments, without=(), **options):
+        hide = f"import sys; sys.modules.update(dict.fromkeys({without!r}))"
+        program = [sys.executable, "-c", f"{hide}; from ferryq.cli.main import main; main()"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen([*program, *arguments, "-d", sqlite_path], **pipes | options)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return process
+
+    with ExitStack() as stack:
+        yield start

@@ -1,0 +1,116 @@
+"""The dashboard in headless Chromium, mounted under a prefix and behind a token."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from ferryq import dashboard
+from tests.support.requirements import require
+
+SECRET = "correct-horse"
+MARKUP = "<img src=x onerror=document.title=1>"
+NAME = f"eu/orders?&# {MARKUP}"
+OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture
+def page(shop, serve):
+    """Fails the test if the page logs an error or asks any other server for anything."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(chromium, "install Chromium, as with `apt-get install chromium`")
+    site = dashboard.create(shop, auth=dashboard.Token(SECRET))
+    home = serve(Starlette(routes=[Mount("/ops", site)])) + "/ops/"
+    # Not shared between tests: while Playwright runs, no other test could start an event loop.
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        page = browser.new_page(
+            base_url=home, http_credentials={"username": "", "password": SECRET}
+        )
+        problems = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(home) or problems.append(sent.url))
+        yield page
+        browser.close()
+    assert problems == []
+
+
+@pytest.fixture
+def orders(shop):
+    orders = shop.queue(NAME, attempts=1, targets={"high": "5m"})
+
+    @orders.transacted()
+    def record(message, tx):
+        if message.body == MARKUP:
+            raise ValueError(MARKUP)
+
+    orders.send_many(range(30), priority="high")
+    orders.send_many([MARKUP] * 2, properties={"note": MARKUP})
+    shop.drain()
+    return orders
+
+
+def press(page, text):
+    """Tabs to the control with this text, and presses Enter."""
+    for _ in range(60):
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.matches('a, button, summary')") and text in (
+            page.evaluate("document.activeElement.innerText")
+        ):
+            page.keyboard.press("Enter")
+            return
+    pytest.fail(f"the keyboard cannot reach {text!r}")
+
+
+def test_the_overview_starts_empty_stays_live_and_remembers_its_theme(page, shop):
+    page.emulate_media(color_scheme="dark")
+    page.goto("./")
+    expect(page.get_by_text("No queues yet")).to_be_visible()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(14, 19, 27)")
+
+    shop.queue("mail").send(1)
+    expect(page.get_by_text("No worker is running for mail")).to_be_visible()
+    page.get_by_role("link", name="mail").focus()
+    shop.queue("mail").send_many(range(1000))
+    expect(page.get_by_role("link", name="1,001")).to_be_visible()
+    expect(page.get_by_role("link", name="mail")).to_be_focused()
+
+    page.get_by_role("button", name="Light theme").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(244, 246, 249)")
+
+
+def test_an_operator_works_by_keyboard_and_users_text_stays_text(page, orders):
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.goto("./")
+    expect(page.get_by_text("Every target is being met")).to_be_visible()
+    press(page, NAME)
+    expect(page.locator("#waits .u-legend")).to_contain_text("high target")
+    expect(page.locator("#batches canvas")).to_be_visible()
+
+    press(page, "Pause queue")
+    expect(page.get_by_role("button", name="Resume queue")).to_be_visible()
+    assert orders.stats().paused
+
+    press(page, "Dead letters")
+    expect(page.locator("details")).to_have_count(2)
+    press(page, "ValueError")
+    expect(page.locator("details[open] pre").last).to_contain_text("raise ValueError(MARKUP)")
+    expect(page.locator("details[open] pre").first).to_have_text(f'"{MARKUP}"')
+    expect(page.locator("main img")).to_have_count(0)
+    press(page, "Retry")
+    expect(page.get_by_text("Sent 1 message back")).to_be_visible()
+    press(page, "Purge all")
+    expect(page.get_by_text("No dead letters.")).to_be_visible()
+
+    press(page, "Messages")
+    page.get_by_label("New priority").fill("42")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("Changed the priority of 1 message")).to_be_visible()
+    assert [letter.priority for letter in orders.peek()] == [42]
+    assert orders.stats().dead == 0

@@ -1,0 +1,91 @@
+from collections import Counter
+
+import pytest
+
+from ferryq import insight
+from ferryq.storage import counting, sampling
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    """Makes thousands of messages count as a great many."""
+    monkeypatch.setattr(counting, "AFFORDABLE", 500)
+    monkeypatch.setattr(sampling, "PROBES", 1000)
+    monkeypatch.setattr(sampling, "FEW", 500)
+
+
+def test_oldest_age_is_per_priority_and_starts_when_a_delay_ends(app, advance):
+    orders = app.queue("orders")
+    assert orders.stats().oldest_age is None
+    orders.send(1, priority="low")
+    orders.send(2, delay=600)
+    orders.send(3, priority=5, delay=5000)
+    advance(1000)
+    orders.send(4, priority="low")
+
+    stats = orders.stats()
+
+    assert stats.oldest_age == stats.by_priority["low"].oldest_age == pytest.approx(1000, abs=30)
+    assert stats.by_priority[0].oldest_age == pytest.approx(400, abs=30)
+    assert stats.by_priority["high"].oldest_age is None
+    assert (stats.ready, stats.delayed, stats.estimated) == (3, 1, False)
+
+
+def test_oldest_age_looks_past_a_busy_tenant(app, advance):
+    orders = app.queue("orders")
+    orders.send(1, tenant="zoe")
+    advance(500)
+    orders.send_many(range(100), tenant="abe")
+    assert orders.stats().oldest_age == pytest.approx(500, abs=30)
+
+
+@pytest.mark.parametrize("options", [{}, {"delay": 999}, {"order_key": "k"}])
+def test_a_long_run_is_estimated_and_short_ones_stay_exact(app, small_budget, options):
+    orders, mail = app.queue("orders"), app.queue("mail")
+    orders.send_many(range(3000), **options)
+    orders.send_many(range(7), priority="high")
+    mail.send_many(range(123))
+    orders.send_many(range(3000), **options)
+
+    stats = orders.stats()
+
+    assert stats.estimated
+    assert stats.ready + stats.delayed == pytest.approx(6007, rel=0.02)
+    assert stats.by_priority["high"].ready == 7
+    assert (mail.stats().ready, mail.stats().estimated) == (123, False)
+    [view] = insight.overview(app, ["orders"]).queues
+    assert view.priorities[-1].arrival_rate == pytest.approx(100, rel=0.02)
+
+
+def test_a_gap_in_the_keys_does_not_inflate_the_estimate(app, sql, small_budget):
+    orders = app.queue("orders")
+    orders.send_many(range(5000))
+    sql("update ferryq_messages set seq = seq + 1000000000 where seq > 1")
+    assert orders.stats().ready == pytest.approx(5000, rel=0.02)
+
+
+def test_sessions_count_as_their_messages_in_an_estimate(app, small_budget):
+    orders = app.queue("orders")
+    with app.transaction():
+        for number in range(400):
+            with orders.session(f"s{number}") as session:
+                for part in range(3):
+                    session.send(part)
+    assert (orders.stats().ready, orders.stats().estimated) == (1200, True)
+
+
+def test_many_queues_with_odd_names_are_counted_apart(app):
+    names = ["a", "a b", "state 2 a", "a/b", "é'\"%s :x", "{,}\\", "NULL", "7"]
+    for size, name in enumerate(names, 1):
+        app.queue(name).send_many(range(size))
+        app.queue(name).send_many(range(size * 2), delay=999)
+    app.queues.clear()
+    found = {queue.name: (queue.ready, queue.delayed) for queue in insight.overview(app).queues}
+    assert found == {name: (size, size * 2) for size, name in enumerate(names, 1)}
+
+
+def test_depth_comes_through_the_store_so_that_a_broker_can_add_its_own(app, monkeypatch):
+    app.queue("orders").send(1)
+    stored = app.store.counts
+    monkeypatch.setattr(app.store, "counts", lambda *at: stored(*at) + Counter({("ready", 10): 5}))
+    assert insight.overview(app).queues[0].ready == insight.backlog(app)["backlog"] == 6

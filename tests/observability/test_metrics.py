@@ -1,0 +1,70 @@
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import ferryq
+from ferryq import dashboard
+from ferryq.integrations import prometheus
+
+NAME = 'a "b"\n\\c'
+
+
+@pytest.fixture(params=["worker", "dashboard"])
+def get(request, shop, serve):
+    with prometheus.serve(shop, 0) as server:
+        assert server.server_address[0] == "127.0.0.1"
+        address = f"http://127.0.0.1:{server.port}"
+        if request.param == "dashboard":
+            address = serve(dashboard.create(shop, auth=dashboard.ALREADY_AUTHENTICATED))
+        with httpx.Client(base_url=address, trust_env=False) as client:
+            yield client.get
+
+
+def test_metrics(shop, get):
+    orders = shop.queue(NAME, targets={"high": 500})
+    orders.transacted(batch=10)(lambda message, tx: None)
+    orders.send_many(range(30), priority="high")
+    shop.drain()
+    orders.send_many(range(4))
+
+    found = {
+        (
+            sample.name.removeprefix("ferryq_"),
+            *map(sample.labels.get, sorted(sample.labels)),
+        ): sample.value
+        for family in text_string_to_metric_families(get("/metrics").text)
+        for sample in family.samples
+    }
+
+    assert found["messages", "0", NAME, "ready"] == found["backlog", NAME] == 4
+    assert found["handled_per_second", "10", NAME] == 0.5
+    assert found["target_seconds", "10", NAME] == 500
+    assert found["target_attainment_ratio", "10", NAME] == 1
+    assert [found["needs_attention", level, NAME] for level in ("10", "0")] == [0, 1]
+    assert found["messages_per_commit", NAME] == 10
+    assert found["workers",] == 0
+
+
+def test_the_backlog_leaves_out_what_no_worker_could_start(shop, get):
+    shop.queue("a/b").send_many(range(3))
+    shop.queue("a/b").send(1, delay=999)
+    shop.queue("c").send_many(range(2))
+    shop.queue("c").send(1, priority="low")
+    shop.queue("c").pause("low")
+
+    assert get("/backlog").json() == {
+        "backlog": 5,
+        "queues": {"a/b": 3, "c": 2},
+        "estimated": False,
+    }
+    assert get("/backlog", params={"queue": ["a/b", "new"]}).json()["backlog"] == 3
+    assert get("/healthz").status_code == 200
+    assert get("/other").status_code == 404
+
+
+def test_a_taken_port_is_refused_in_one_line(shop):
+    with (
+        prometheus.serve(shop, 0) as first,
+        pytest.raises(ferryq.ConfigError, match="another port"),
+    ):
+        prometheus.serve(shop, first.port)
