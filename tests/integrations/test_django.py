@@ -90,6 +90,21 @@ def test_the_worker_command_drains_and_serves_until_a_signal(project):
     assert sold == [("tea",), ("cake",)]
 
 
+def test_the_ferryq_command_can_run_the_project(sqlite_path, tmp_path):
+    project = Project(sqlite_path, tmp_path)
+    project.manage("shell", "-c", "import shop.tasks as t; t.send_receipt.enqueue('one tea')")
+
+    run = subprocess.run(
+        [sys.executable, "-m", "ferryq", "worker", "ferryq.integrations.django.main", "--drain"],
+        cwd=tmp_path,
+        env=project.env | {"PYTHONPATH": str(MANAGE.parent), "DJANGO_SETTINGS_MODULE": "settings"},
+        capture_output=True,
+        text=True,
+    )
+
+    assert "one tea" in run.stdout, run.stderr
+
+
 def test_a_bad_flag_gets_one_line(sqlite_path, tmp_path):
     output = Project(sqlite_path, tmp_path).manage("ferryq_worker", "--pool", "defalt", status=1)
 

@@ -134,7 +134,7 @@ def _empty(store: Store) -> None:
 def _location() -> str:
     wrapper: Any = connections[DEFAULT_DB_ALIAS]
     if wrapper.vendor == "sqlite":
-        return os.fspath(wrapper.settings_dict["NAME"])
+        return str(wrapper.settings_dict["NAME"])
     if wrapper.vendor != "postgresql" or wrapper.Database.__name__ != "psycopg":
         raise ConfigError(
             "Django's default database must be SQLite, or PostgreSQL with psycopg 3: "

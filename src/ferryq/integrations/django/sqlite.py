@@ -3,7 +3,7 @@
 from typing import Any
 from weakref import WeakSet
 
-from django.db.backends.sqlite3._functions import register
+from django.db.backends.sqlite3._functions import register  # type: ignore[import-untyped]
 from django.db.backends.sqlite3.base import SQLiteCursorWrapper
 
 from ferryq.storage.sqlite.connection import Connection, Cursor

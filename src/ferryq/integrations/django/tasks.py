@@ -28,7 +28,7 @@ from ferryq.storage.rows import JSON_REPLY, Extras, State
 
 KIND = "django.task"
 # Django's own backends do not retry, so a task may not be safe to repeat.
-DEFAULTS = {"attempts": 1, "keep_results": 24 * 3600}
+DEFAULTS: config.Options = {"attempts": 1, "keep_results": 24 * 3600}
 OPTIONS = config.QUEUE | {"keep_results": seconds, "timeout": config.BATCHING["timeout"]}
 
 Status = base.TaskResultStatus
@@ -57,16 +57,10 @@ class Backend(BaseTaskBackend):
         now, run_after = _now(), task.run_after
         if run_after and timezone.is_naive(run_after):
             run_after = timezone.make_aware(run_after)
-        call = Call(
-            task.module_path,
-            normalize_json(args),
-            normalize_json(kwargs),
-            self.alias,
-            os.urandom(16).hex(),
-            run_after,
-        )
+        args, kwargs = normalize_json(args), normalize_json(kwargs)
+        call = Call(task.module_path, args, kwargs, self.alias, os.urandom(16).hex(), run_after)
         delay = max(0, (run_after - now).total_seconds()) if run_after else None
-        body = {**msgspec.structs.asdict(call)}  # as a plain value, so nothing changes unnoticed
+        body = msgspec.structs.asdict(call)  # untyped, so that keys which JSON changes are refused
         draft = drafted(body, {"kind": KIND, "priority": int(task.priority), "delay": delay})
         draft = with_extras(draft, reply_to=call.token, reply_kept_for=self._keep_results)
         id = app.queue(task.queue_name)._send(draft, None)
@@ -117,7 +111,7 @@ def _run(record: Record, message: Message[Call]) -> None:
     except ImportError as error:
         raise Reject(f"cannot import the task: {error}") from error
     task = result.task
-    context = [base.TaskContext(task_result=result)] if task.takes_context else []
+    context: list[Any] = [base.TaskContext(task_result=result)] if task.takes_context else []
     signals.task_started.send(Backend, task_result=result)
     try:
         record.value = normalize_json(task.call(*context, *result.args, **result.kwargs))
