@@ -84,7 +84,7 @@ def script(blocks, environments):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(runnable, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, request, tmp_path):
     with ExitStack() as stack:
         needs = {block.needs for block in runnable(page) if block.needs}
