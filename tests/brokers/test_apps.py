@@ -135,6 +135,7 @@ def test_receipts_are_kept_for_their_window(shop):
         shop.app.queue("other", receipt_window=60)
 
 
+@on_rabbitmq
 def test_a_failed_message_retries_and_dies_in_the_database(shop):
     attempts = []
 
@@ -155,6 +156,7 @@ def test_a_failed_message_retries_and_dies_in_the_database(shop):
     assert shop.sales == ["good", "bad"]
 
 
+@on_rabbitmq
 def test_sends_commit_or_roll_back_with_their_transaction(shop):
     @shop.orders.transacted()
     def follow_up(message, tx):
@@ -281,6 +283,7 @@ def test_what_a_broker_cannot_do_is_refused_by_name(shop):
         shop.app.drain()
 
 
+@on_rabbitmq
 def test_a_worker_does_not_start_without_its_entities(open_app, scratch_name):
     app = open_app()
     app.queue(scratch_name).handler()(print)

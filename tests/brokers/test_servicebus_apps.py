@@ -1,10 +1,14 @@
 """Apps on Service Bus, through the real SDK."""
 
+import runpy
 import threading
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import ferryq
+from ferryq.brokers.layout import TopicLayout
 from tests.support.waiting import wait_until
 
 
@@ -98,3 +102,24 @@ def test_a_topic_routes_by_the_namespaces_rules(shop, scratch_name, caplog):
     events.subscription("large", priority_rules={"vip = TRUE": 5})
     with pytest.raises(ferryq.ConfigError, match="priority_rules on a subscription"):
         shop.app.drain()
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_the_priority_queue_example_needs_only_the_broker_setting(
+    broker_setting, broker, database, sql, monkeypatch, caplog, request
+):
+    monkeypatch.setenv("FERRYQ_DATABASE", database)
+    monkeypatch.setenv("FERRYQ_BROKER", broker_setting)
+    request.addfinalizer(lambda: broker.delete(TopicLayout("messages")))
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/priority_queue.py")
+    with closing(example["app"]) as app:
+        clock = app.store.database
+        clock.skew.seconds -= clock.now() % 30  # as far as can be from the timer's next round
+        assert app.provision() == ["messages/highPriority", "messages/lowPriority"]
+        example["send_round"]()
+        assert (example["high"].stats().ready, example["low"].stats().ready) == (10, 10)
+        assert sql("select count(*) from ferryq_messages") == [(0,)]
+        app.drain()
+    handled = [line.split(" priority ")[0] for line in caplog.messages if " handled: " in line]
+    assert handled[:10] == ["highPriority handled: High"] * 10
+    assert handled.count("lowPriority handled: Low") >= 10

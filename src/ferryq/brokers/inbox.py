@@ -194,7 +194,7 @@ class Inbox:
                     break
                 while line and len(rows) < most and room > 0:
                     held = line.popleft()
-                    if held.deliveries[-1].lost:
+                    if all(delivery.lost for delivery in held.deliveries):
                         self._drop(held)
                         continue
                     held.flow.out += 1

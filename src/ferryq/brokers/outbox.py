@@ -17,7 +17,7 @@ from ferryq.brokers import packing, receipts
 from ferryq.brokers.base import Broker
 from ferryq.brokers.declared import OUTBOX, layout_of
 from ferryq.brokers.envelope import STAMP, Envelope, from_stamp
-from ferryq.errors import FerryqError, InvalidMessage
+from ferryq.errors import FerryqError, InvalidMessage, StorageError
 from ferryq.limits import MIB
 from ferryq.policy.priority import HIGHEST
 from ferryq.storage import browsing, settlement
@@ -119,8 +119,10 @@ class Relay:
                 yield seq, size
 
     def _relay(self, name: str, rows: list[Row], lease: Lease) -> None:
-        envelopes = [from_stamp({STAMP: row.extras}, row.body) for row in rows]
-        refused = self._publish(lease.declarations, name, list(filter(None, envelopes)))
+        envelopes = [it for row in rows if (it := from_stamp({STAMP: row.extras}, row.body))]
+        if len(envelopes) < len(rows):
+            raise StorageError(f"a row of {OUTBOX!r} for {name!r} is damaged: delete it")
+        refused = self._publish(lease.declarations, name, envelopes)
         with self._database.transaction(UNSYNCED) as link:
             deleted = link.run(DELETE_ROWS, seqs=[row.seq for row in rows], until=lease.until)
             for envelope, reason in refused if deleted else ():

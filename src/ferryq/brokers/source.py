@@ -6,12 +6,12 @@ base class serves beside the broker's, so retries, suspects and dead letters hav
 """
 
 import logging
+import threading
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import msgspec
 from msgspec.structs import replace
 
 from ferryq.brokers import outbox, receipts
@@ -47,6 +47,8 @@ class BrokerSource(Source):
         """The database's copies of running messages that have saved their progress."""
         self._receipted: WeakKeyDictionary[Link, set[str]] = WeakKeyDictionary()
         """The receipts that each open batch has inserted."""
+        self._settling = threading.Lock()
+        """A timeout must not settle a message while its checkpoint is parking it."""
         self._details: dict[str, Any] = {}
         self._trouble: dict[str, str] = {}
 
@@ -85,15 +87,12 @@ class BrokerSource(Source):
             if (top := inbox.top()) is not None:
                 pulse.tops[queue] = max(top, pulse.tops.get(queue, top))
             self._note_trouble(queue, str(inbox.consumer.trouble or ""))
-        held = {queue: it for queue, inbox in self._inboxes.items() if (it := inbox.holdings())}
-        # On SQLite this could have to wait for one of this worker's own batches.
-        may_write = not (self.database.single_writer and self._batch_is_open())
-        if held != self._details.get("held", {}) and may_write:
-            self.describe({"held": held})
+        if self._holdings() != self._details.get("held", {}):
+            pulse.due[queues[0]] = 0.0  # `advance` is called once the worker is free to write
         return pulse
 
-    def _batch_is_open(self) -> bool:
-        return any(link.in_transaction for link in list(self._receipted))
+    def _holdings(self) -> dict[str, dict[str, tuple[int, int]]]:
+        return {queue: it for queue, inbox in self._inboxes.items() if (it := inbox.holdings())}
 
     def _follow(self) -> None:
         """Read the lanes that the worker now serves, and give back those that it does not."""
@@ -175,6 +174,8 @@ class BrokerSource(Source):
     def advance(self, queue: str) -> float | None:
         if inbox := self._inboxes.get(queue):
             self._park_strays(inbox)
+        if (held := self._holdings()) != self._details.get("held", {}):
+            self.describe({"held": held})
         return super().advance(queue)
 
     def _park_strays(self, inbox: Inbox) -> None:
@@ -202,12 +203,13 @@ class BrokerSource(Source):
 
     def save_extras(self, queue: str, row: Row) -> None:
         """A broker cannot keep progress, so from its first checkpoint a message is parked."""
-        if row.seq < FIRST_SEQ:
-            super().save_extras(queue, row)
-        elif copy := self._checkpointed.get(row.seq):
-            super().save_extras(queue, replace(copy, extras=row.extras))
-        elif (inbox := self._inboxes.get(queue)) and (held := inbox.out([row])):
-            claim = self.worker * CLAIMS_PER_WORKER + next(self._numbers) % CLAIMS_PER_WORKER
+        if (stored := self._checkpointed.get(row.seq, row)).seq < FIRST_SEQ:
+            super().save_extras(queue, replace(stored, extras=row.extras))
+            return
+        claim = self.worker * CLAIMS_PER_WORKER + next(self._numbers) % CLAIMS_PER_WORKER
+        with self._settling:
+            if not (inbox := self._inboxes.get(queue)) or not (held := inbox.out([row])):
+                return
             with self._doubting(claim), self.database.transaction() as link:
                 # Nobody would recover the claim of a worker that has already been dismissed.
                 if not link.rows(STILL_A_MEMBER, id=self.worker):
@@ -241,13 +243,14 @@ class BrokerSource(Source):
             self._complete(inbox, inbox.out(rows))
 
     def settle(self, outcomes: Mapping[str, Outcomes]) -> None:
-        if stored := {q: it for q, each in outcomes.items() if (it := self._stored_part(each))}:
-            super().settle(stored)
-        for queue, each in outcomes.items():
-            if inbox := self._inboxes.get(queue):
-                self._settle_held(inbox, each)
-            for row in (*each.handled, *each.released, *(it.row for it in each.setbacks)):
-                self._checkpointed.pop(row.seq, None)
+        with self._settling:
+            if stored := {q: it for q, each in outcomes.items() if (it := self._stored_part(each))}:
+                super().settle(stored)
+            for queue, each in outcomes.items():
+                if inbox := self._inboxes.get(queue):
+                    self._settle_held(inbox, each)
+                for row in (*each.handled, *each.released, *(it.row for it in each.setbacks)):
+                    self._checkpointed.pop(row.seq, None)
 
     def _stored_part(self, each: Outcomes) -> Outcomes | None:
         def stored(rows: list[Row]) -> list[Row]:
@@ -281,19 +284,6 @@ class BrokerSource(Source):
     def _complete(self, inbox: Inbox, held: list[Held]) -> None:
         if held and (waiting := inbox.complete(held)):
             self.rung({Ring("returned", inbox.queue, priority) for priority in waiting})
-
-
-def reported_holdings(link: Link, queue: str) -> dict[str, tuple[int, int]]:
-    """For each level: how many messages wait in live workers, and how many those are running."""
-    totals: dict[str, tuple[int, int]] = {}
-    database = link.database
-    for worker, end, details in link.rows("select id, expires_at, details from ferryq_workers"):
-        if database.lease_end(worker, end) > database.now():
-            held = msgspec.json.decode(details).get("held", {}).get(queue, {})
-            for level, (waiting, running) in held.items():
-                before = totals.get(level, (0, 0))
-                totals[level] = before[0] + waiting, before[1] + running
-    return totals
 
 
 def _among_parked(take: Take) -> Take:

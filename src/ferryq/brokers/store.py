@@ -9,13 +9,14 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from ferryq.brokers import outbox, packing
 from ferryq.brokers.base import Broker, NotProvisioned
 from ferryq.brokers.declared import fingerprint, is_carried, layout_of, own_layout
 from ferryq.brokers.layout import QueueLayout
-from ferryq.brokers.source import BrokerSource, reported_holdings
+from ferryq.brokers.source import BrokerSource
 from ferryq.errors import FerryqError
 from ferryq.storage import declarations as stored
 from ferryq.storage import replies, routing, sending
@@ -91,7 +92,7 @@ class BrokerStore(Store):
         counts.update({("ready", level): n for level, n in outbox.counts(link, queue).items()})
         if declarations[queue].is_topic:
             return counts
-        layout, held = own_layout(declarations, queue), reported_holdings(link, queue)
+        layout, held = own_layout(declarations, queue), _reported_holdings(link, queue)
         # The database may know of queues that were never on the broker.
         with suppress(NotProvisioned):
             for lane, depth in self.broker.depth(layout).items():
@@ -183,6 +184,19 @@ class BrokerStore(Store):
             self.broker.name,
         )
         return False
+
+
+def _reported_holdings(link: Link, queue: str) -> dict[str, tuple[int, int]]:
+    """For each level: how many messages wait in live workers, and how many those are running."""
+    totals: dict[str, tuple[int, int]] = {}
+    database = link.database
+    for worker, end, details in link.rows("select id, expires_at, details from ferryq_workers"):
+        if database.lease_end(worker, end) > database.now():
+            held = msgspec.json.decode(details).get("held", {}).get(queue, {})
+            for level, (waiting, running) in held.items():
+                before = totals.get(level, (0, 0))
+                totals[level] = before[0] + waiting, before[1] + running
+    return totals
 
 
 def _without_repeats(
