@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from contextlib import suppress
+from subprocess import TimeoutExpired
 from urllib.request import urlopen
 
 import psutil
@@ -117,6 +118,8 @@ def test_ctrl_c_lets_a_running_handler_finish(shop, app, processes):
     worker = shop.start("worker", "shop:app", "--grace", "60", *processes)
     wait_until(lambda: running(shop))
     os.killpg(worker.pid, signal.SIGINT)
+    with pytest.raises(TimeoutExpired):
+        worker.wait(0.5)
     shop.write("gate", "")
     _, log = worker.communicate(timeout=30)
     assert worker.returncode == 0
@@ -178,7 +181,7 @@ def test_processes_follow_the_backlog_up_to_the_most_and_down_to_zero(shop, app)
         flags = {"concurrency": Bounds(1, 1)}
         recipe = Recipe("shop:app", None, None, None, None, flags, False, None)
         app = recipe.app()
-        Supervisor(recipe, recipe.plan(app), app.store, Bounds(0, 2), quiet=0.5).run()
+        Supervisor(recipe, recipe.plan(app), app.store, Bounds(0, 2), quiet=1).run()
         """,
     )
     jobs = app.queue("jobs")

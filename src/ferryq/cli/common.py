@@ -13,8 +13,9 @@ from ferryq.app import App
 from ferryq.cli.terminal import console, plain, print_json
 from ferryq.config import ConfigFile, unknown
 from ferryq.errors import ConfigError, FerryqError, StorageError
+from ferryq.insight import queue_names
 from ferryq.queue import Queue
-from ferryq.storage import counting, open_database
+from ferryq.storage import open_database
 
 __all__ = [
     "AppArgument",
@@ -31,7 +32,6 @@ __all__ = [
     "open_app",
     "plain",
     "print_json",
-    "queue_names",
 ]
 
 DatabaseOption = Annotated[
@@ -150,11 +150,6 @@ def _import_problem(module: str, error: BaseException) -> str:
         if frame.name == "<module>":
             return f"{frame.filename}, line {frame.lineno}: {cause}"
     return f"cannot import {module}: {cause}"
-
-
-def queue_names(app: App) -> list[str]:
-    with app.store.reading() as link:
-        return sorted({*counting.queue_names(link), *app.config.queues})
 
 
 def existing_queue(app: App, name: str) -> Queue:

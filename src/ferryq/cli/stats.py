@@ -11,9 +11,9 @@ from ferryq.cli.common import (
     JsonOption,
     existing_queue,
     open_app,
-    queue_names,
 )
 from ferryq.cli.terminal import describe_levels, describe_priority, print_json, print_table, say
+from ferryq.insight import queue_names
 from ferryq.stats import STATES, Counts, Stats
 
 

@@ -35,6 +35,7 @@ log = logging.getLogger("ferryq")
 
 @dataclass(frozen=True)
 class Status:
+    starting: bool = True
     busy: bool = False
     report: Report = field(default_factory=Report)
     finished: bool = False
@@ -134,9 +135,10 @@ class _Supervised:
 
     def _send_status(self) -> None:
         with self._sending, suppress(OSError):
-            worker = self._worker
-            report = replace(worker.report) if worker else Report()
-            status = Status(bool(worker and worker.busy), report, self._finished, self._fatal)
+            status = Status(finished=self._finished, fatal=self._fatal)
+            if worker := self._worker:
+                report = replace(worker.report)  # a copy, to compare with later
+                status = replace(status, starting=False, busy=worker.busy, report=report)
             if status != self._sent:
                 self._connection.send(status)
                 self._sent = status

@@ -91,6 +91,9 @@ class Supervisor:
             return max(len(working), 0 < self._claims_lapse_at < monotonic())
         if not self._backlog:
             return self._scaler.size
+        if any(child.status.starting for child in working):
+            # However slow its imports, a new process is not judged before it could help.
+            return self._scaler.resize(Demand(len(working), None), monotonic())
         busy = sum(child.status.busy for child in working)
         waited, target = self._backlog.worst or (None, None)
         return self._scaler.resize(Demand(busy, waited, target), monotonic())
