@@ -1,3 +1,10 @@
+"""One suite for every back end.
+
+`@pytest.mark.needs(...)` names what a test needs and a broker may lack: cancel, reprioritize,
+order_key, session, tenant, topics, or database, for one that looks inside the database or must see
+its sends at once.
+"""
+
 import os
 import subprocess
 import sys
@@ -7,14 +14,6 @@ from contextlib import ExitStack, closing
 import pytest
 
 import ferryq
-
-
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers",
-        "needs(*features): what the test needs and a broker may lack: cancel, reprioritize, "
-        "order_key, session, tenant, topics, or database (to be the only place messages are kept)",
-    )
 
 
 class Ledger:

@@ -55,7 +55,6 @@ ON_POSTGRES = {
     "rollback and chain": statements("rollback and chain"),
     "commit; begin": statements("commit; begin"),
     "rollback; begin": statements("rollback; begin"),
-    "rollback; insert": statements("rollback; insert into ledger (item) values ('-2')"),
     "swallowed error": statements("select 1 / 0"),
     "swallowed error, rollback": statements("select 1 / 0", "rollback"),
 }
@@ -84,6 +83,19 @@ def test_ending_the_transaction_fails_that_message_alone_even_if_hushed(app, led
     assert ledger.numbers == [0, 2]
     assert [letter.body for letter in orders.dead_letters()] == [1]
     assert (report.handled, report.failed) == (2, 1)
+
+
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+def test_a_write_in_the_same_string_as_a_rollback_escapes_but_is_noticed(app, ledger):
+    orders = app.queue("orders", attempts=1)
+
+    @orders.transacted()
+    def misbehave(message, tx):
+        ledger.write(tx, message.body)
+        statements("rollback; insert into ledger (item) values ('escaped')")(tx)
+
+    orders.send("tea")
+    assert (app.drain().dead, ledger.items) == (1, ["escaped"])
 
 
 def test_a_list_handler_is_held_to_the_same_rule(app, ledger):

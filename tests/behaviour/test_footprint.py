@@ -1,0 +1,60 @@
+"""What a worker asks of its host and its server."""
+
+import threading
+import time
+from contextlib import closing
+
+import psycopg
+import pytest
+
+import ferryq
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.needs("database")
+
+
+def test_a_worker_claims_only_so_many_bytes(app, orders):
+    running, release = threading.Event(), threading.Event()
+    orders.transacted(batch=100)(lambda message, tx: (running.set(), release.wait(20)))
+    orders.send_many([bytes(4 * 2**20)] * 20)
+    with app.worker():
+        assert running.wait(20)
+        claimed = orders.stats().running
+        release.set()
+    assert 1 <= claimed <= 16
+
+
+def test_an_idle_worker_on_50_queues_makes_one_query_a_second(postgres_url, note):
+    others = """
+        select pid, query_start from pg_stat_activity
+        where datname = current_database() and pid <> pg_backend_pid()
+            and backend_type = 'client backend' and query_start > %s
+    """
+    with closing(ferryq.App(postgres_url)) as app, psycopg.connect(postgres_url) as watcher:
+        watcher.autocommit, queries = True, set()
+        for n in range(50):
+            app.queue(f"queue {n}").transacted()(note)
+        with app.worker() as worker:
+            app.queue("queue 0").send("shows that the worker has started")
+            wait_until(lambda: worker.report.handled)
+            [(since,)] = watcher.execute("select now() + interval '0.5 s'")
+            began = time.monotonic()
+            while (elapsed := time.monotonic() - began) < 2.5:
+                queries.update(watcher.execute(others, [since]))
+                time.sleep(0.01)
+    assert len(queries) <= elapsed + 1
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["polling", "listen_url"])
+def test_a_worker_behind_a_pooler_hears_of_sends(
+    pgbouncer_url, postgres_url, note, seen, request, listens
+):
+    if listens:
+        request.getfixturevalue("no_polling")
+    with closing(ferryq.App(pgbouncer_url, listen_url=postgres_url if listens else None)) as app:
+        orders = app.queue("orders", lease=600)
+        orders.transacted()(note)
+        with app.worker():
+            for n in range(2):
+                orders.send(n)
+                wait_until(lambda n=n: n in seen and not orders.stats().running)
