@@ -135,6 +135,28 @@ def test_asend_joins_psycopg_without_blocking_the_loop(postgres_url):
     orders.app.close()
 
 
+def test_a_cancelled_asend_leaves_the_connection_usable(postgres_url):
+    orders = ferryq.App(postgres_url).queue("orders")
+    orders.stats()
+
+    async def main():
+        async with await psycopg.AsyncConnection.connect(postgres_url) as tx:
+            with psycopg.connect(postgres_url) as holder:
+                holder.execute("lock table ferryq_messages")
+                send = asyncio.create_task(orders.asend(1, tx=tx))
+                while not holder.execute("select 1 from pg_locks where not granted").fetchall():
+                    await asyncio.sleep(0.01)
+                send.cancel()
+                assert not (await asyncio.wait([send], timeout=0.05))[0]
+            with pytest.raises(asyncio.CancelledError):
+                await send
+            await tx.rollback()
+
+    asyncio.run(main())
+    assert waiting(orders) == []
+    orders.app.close()
+
+
 def test_asyncpg_is_refused_with_the_fix(postgres_url):
     pytest.importorskip("asyncpg")
     orders = ferryq.App(postgres_url).queue("orders")
