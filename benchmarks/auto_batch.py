@@ -1,0 +1,118 @@
+"""`batch="auto"` beside the best fixed size, on three unlike workloads."""
+
+import asyncio
+import logging
+import multiprocessing
+import statistics
+import sys
+from contextlib import contextmanager, nullcontext
+from urllib.parse import urlsplit
+
+from benchmarks import servers
+from benchmarks.trial import Trial, arguments, show
+from tests.support.servers import LOOPBACK, free_port, is_listening
+from tests.support.waiting import wait_until
+
+SIZES = (10, 30, 100, 300, 1000, 3000, 10_000)
+ROUNDS = 3
+ADDED_ROUND_TRIP = 0.002
+
+
+def relay_slowly(port, server_port):
+    async def pump(reader, writer, delay):
+        loop = asyncio.get_running_loop()
+        while data := await reader.read(2**20):
+            loop.call_later(delay, writer.write, data)
+        loop.call_later(delay, writer.close)
+
+    async def serve(client_reader, client_writer):
+        server_reader, server_writer = await asyncio.open_connection(LOOPBACK, server_port)
+        await asyncio.gather(
+            pump(client_reader, server_writer, ADDED_ROUND_TRIP),
+            pump(server_reader, client_writer, 0),
+            return_exceptions=True,
+        )
+
+    async def listen():
+        await (await asyncio.start_server(serve, LOOPBACK, port)).serve_forever()
+
+    asyncio.run(listen())
+
+
+@contextmanager
+def far_away(url):
+    port, server_port = free_port(), urlsplit(url).port
+    proxy = multiprocessing.get_context("spawn").Process(
+        target=relay_slowly, args=(port, server_port)
+    )
+    proxy.start()
+    try:
+        wait_until(lambda: is_listening(port))
+        yield url.replace(f":{server_port}/", f":{port}/")
+    finally:
+        proxy.kill()
+
+
+def clean(trial, batch):
+    trial.drain(batch=batch)
+
+
+def failing(trial, batch):
+    trial.app.queue("orders", retry_delay=0)
+
+    def write(message, tx):
+        trial.write(message, tx)
+        sum(range(2000))
+        if message.body["id"] % 500 == 137 and message.attempt == 1:
+            raise ValueError("once")
+
+    trial.drain(write, batch=batch)
+
+
+def copying(trial, batch):
+    @trial.queue.transacted_many(batch=batch)
+    def write(messages, tx):
+        with tx.cursor().copy("copy ledger from stdin") as copy:
+            for message in messages:
+                copy.write_row([message.body[name] for name in ("id", "account", "cents")])
+
+    trial.drain()
+
+
+WORKLOADS = {
+    "SQLite, one insert": ("sqlite", nullcontext, clean),
+    "SQLite, some work, 0.2% failing": ("sqlite", nullcontext, failing),
+    "PostgreSQL 2 ms away, COPY": ("postgres", far_away, copying),
+}
+
+
+def rate(kind, route, drain, batch, messages):
+    with servers.DATABASES[kind]() as direct, route(direct) as database:
+        trial = Trial(database, min(messages, 1000 * batch) if batch != "auto" else messages)
+        trial.send()
+        drain(trial, batch)
+        trial.app.close()
+    return trial.rate("drain")
+
+
+def main():
+    options, rows = arguments(__doc__, messages=100_000), []
+    for name, workload in WORKLOADS.items():
+        if not options.wants(name):
+            continue
+        rounds = [
+            {batch: rate(*workload, batch, options.messages) for batch in (*SIZES, "auto")}
+            for _ in range(ROUNDS)
+        ]
+        rates = {batch: statistics.median(each[batch] for each in rounds) for batch in rounds[0]}
+        print(name, {batch: round(rate) for batch, rate in rates.items()}, file=sys.stderr)
+        auto, best = rates.pop("auto"), max(rates, key=rates.get)
+        rows.append(
+            [name, str(best), f"{rates[best]:,.0f}", f"{auto:,.0f}", f"{auto / rates[best]:.0%}"]
+        )
+    show(["Workload", "Best size", "Its rate /s", "Auto /s", "Of the best"], rows)
+
+
+if __name__ == "__main__":
+    logging.getLogger("ferryq").setLevel(logging.ERROR)
+    main()
