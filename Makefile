@@ -10,7 +10,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/ferryq demo $(ARGS)
 
 # A file's tests stay in one process, so that they share its servers.
-test: .venv/installed
+test: .venv/installed .venv/proton
 	.venv/bin/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 lint: .venv/installed
@@ -36,6 +36,10 @@ clean:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/$(PIP_INSTALL) $(INSTALL)
 	touch $@
+
+# The Service Bus stand-in needs a compiler. Without one its tests skip, and say so.
+.venv/proton: .venv/installed
+	-$(@D)/bin/$(PIP_INSTALL) python-qpid-proton && touch $@
 
 # One at a time: a peer that cannot be installed here is skipped, and the benchmarks say so.
 .venv-bench/peers: benchmarks/requirements.txt .venv-bench/installed
