@@ -122,8 +122,9 @@ class Lanes:
             if not self.levels[priority].tenanted:
                 takes.append(Take(priority, "", self._positions.get(priority, 0), limit))
             elif turns := self._by_tenant(priority, limit, tenants):
-                # The turns may not empty this priority, so no lower one can follow in this plan.
-                return takes + turns
+                takes += turns
+                if not self._shares:
+                    break  # the turns may not empty this priority, so no lower one can follow
             else:
                 del self.levels[priority]
         return takes
@@ -138,7 +139,7 @@ class Lanes:
             del self.levels[priority].ready_at[: counts[priority]]
             if self._shares:
                 self._shares.spend(band(priority), counts[priority])
-        if takes and self.levels[takes[-1].priority].tenanted:
+        if any(self.levels[take.priority].tenanted for take in takes):
             rows = _tenant_by_tenant(rows, takes)
         for priority, limit in {take.priority: take.limit for take in takes}.items():
             level = self.levels[priority]

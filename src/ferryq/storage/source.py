@@ -17,6 +17,7 @@ import msgspec
 from ferryq.errors import StorageError
 from ferryq.policy.lanes import Head, Take
 from ferryq.policy.retry import RUNNING_ALONE
+from ferryq.policy.sizing import MOST_AHEAD
 from ferryq.storage import order_keys, replies, settlement, upkeep
 from ferryq.storage.database import Database
 from ferryq.storage.link import WORKERS, Busy, Claim, ClaimLost, Kinds, Link, Terms
@@ -210,6 +211,10 @@ class Source:
                     return self.database.now()
                 due, _ = upkeep.outlook(link, queue) if is_due else (due, False)
         return due
+
+    def most_ahead(self, queue: str) -> int:
+        """How many rows may be claimed beyond those that can start."""
+        return MOST_AHEAD
 
     def exhausted(self) -> bool:
         """Before a drain ends: whether nothing is on its way that no survey could see."""

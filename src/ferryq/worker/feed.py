@@ -158,8 +158,11 @@ class Feed:
         if self.permits:
             return starting
         if self.only_batches:
-            return starting * (1 + self.pace.ahead(1) // starting)
-        return max(starting, free_slots + self.pace.ahead(slots))
+            return starting * (1 + self.ahead(1) // starting)
+        return max(starting, free_slots + self.ahead(slots))
+
+    def ahead(self, slots: int) -> int:
+        return min(self.pace.ahead(slots), self.desk.source.most_ahead(self.name))
 
     def fill(self, wanted: int, above: float, room: int) -> int:
         """Claim up to `wanted` more rows, each more urgent than `above`. Gives how many."""

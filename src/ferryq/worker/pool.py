@@ -225,7 +225,7 @@ class Pool:
             quick = feed.pace.quick(feed.batching.limit, within=SLOW_BATCH)
             due = quick and not (single_writer or feed.buffer or self._overtakes_a_batch(feed))
         else:
-            wanted = feed.pace.ahead(self.size)
+            wanted = feed.ahead(self.size)
             # SQLite works in this process, so it can only overlap with handlers that wait.
             overlaps = not (single_writer and feed.pace.never_waits) and not feed.has_batches
             feed.low_water = wanted // 2 if overlaps else -1
