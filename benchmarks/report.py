@@ -66,12 +66,14 @@ def targets_table(results):
     table = Table("Database", "Scenario", "Peer", *right("Ratio", "Target"), "", box=box.MARKDOWN)
     for database, scenario, by_system in groups(results):
         target = scenario.targets[database]
-        if {"Ferryq", target.peer} <= by_system.keys():
-            ratio = by_system["Ferryq"]["median"] / by_system[target.peer]["median"]
+        peers = set(filter(None, [target.peer, target.or_faster]))
+        if {"Ferryq", *peers} <= by_system.keys():
+            peer = max(peers, key=lambda name: by_system[name]["median"])
+            ratio = by_system["Ferryq"]["median"] / by_system[peer]["median"]
             table.add_row(
                 DATABASE_TITLES[database],
                 scenario.title,
-                target.peer,
+                peer,
                 f"{ratio:.2f}x",
                 f"{target.ratio}x",
                 "met" if ratio >= target.ratio else "missed",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 class Target(NamedTuple):
     peer: str
     ratio: float
+    or_faster: str | None = None  # another peer, which counts instead if it is the faster
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ SCENARIOS = [
         "ledger, transacted_many",
         {"sqlite": Target("Huey", 20), "postgres": Target("PgQueuer", 15)},
         peers_run="ledger",
+    ),
+    Scenario(
+        "ledger_rabbitmq",
+        "ledger, through RabbitMQ",
+        {"postgres": Target("Dramatiq on RabbitMQ", 2, or_faster="Celery on RabbitMQ")},
     ),
     Scenario(
         "empty",

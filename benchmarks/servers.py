@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from contextlib import closing, contextmanager, nullcontext
 
-from tests.support import postgres
+from tests.support import postgres, rabbitmq
 from tests.support.servers import LOOPBACK, Scratch, free_port, is_listening
 from tests.support.waiting import wait_until
 
@@ -35,8 +35,15 @@ def fresh_redis():
     server.wait()
 
 
+@contextmanager
+def fresh_rabbitmq():
+    """One node with its default settings. A quorum queue syncs before it confirms."""
+    with rabbitmq.RabbitMQ() as server:
+        yield server.url
+
+
 DATABASES = {"sqlite": fresh_sqlite, "postgres": fresh_postgres}
-BROKERS = {None: nullcontext, "redis": fresh_redis}
+BROKERS = {None: nullcontext, "redis": fresh_redis, "rabbitmq": fresh_rabbitmq}
 
 
 def why_unavailable(server):
@@ -45,4 +52,6 @@ def why_unavailable(server):
         return postgres.HOW_TO_INSTALL
     if server == "redis" and not shutil.which("redis-server"):
         return "needs Redis: `apt install redis-server` or `brew install redis`"
+    if server == "rabbitmq" and not rabbitmq.is_installed():
+        return rabbitmq.HOW_TO_INSTALL
     return None

@@ -7,6 +7,7 @@ import math
 from benchmarks.workload import NORMAL, priority_of
 
 NAMES = ["ferryq", "huey", "taskito", "pgqueuer", "awa", "procrastinate", "celery", "dramatiq"]
+NAMES += ["ferryq_rabbitmq", "celery_rabbitmq", "dramatiq_rabbitmq"]
 
 
 def load(name):
