@@ -19,7 +19,9 @@ GROUP = 50
 """How many transfers a sender sends in one style."""
 PRIORITIES = 3
 STYLES = {"many": 12, "named": 4, "joined": 3, "singly": 1}
-REJECTED_EVERY, FAILS_ONCE_EVERY, FAILS_ALWAYS_EVERY = 1999, 2503, 4999
+CYCLE = 25_013
+REJECTED, FAILS_ONCE, FAILS_ALWAYS = 1111, 2222, 3333
+"""Which transfers of each cycle meet with that fate."""
 
 
 class Status(IntEnum):
@@ -47,7 +49,8 @@ class Settings:
 
     @property
     def accounts(self):
-        return self.messages
+        """Enough that batches seldom deadlock, which would leave less to interrupt."""
+        return min(10 * self.messages, 1_000_000)
 
     def transfer(self, number):
         """Its source, target and amount, which the audit can work out again."""
@@ -60,7 +63,19 @@ class Settings:
 
 
 def must_fail(number):
-    return (number + 1) % REJECTED_EVERY == 0 or (number + 1) % FAILS_ALWAYS_EVERY == 0
+    return number % CYCLE in (REJECTED, FAILS_ALWAYS)
+
+
+def _fail_if_fated(message):
+    place = message.body[0] % CYCLE
+    if place == REJECTED:
+        raise ferryq.Reject("the transfer looks fraudulent")
+    if place == FAILS_ALWAYS or (place == FAILS_ONCE and message.attempt == 1):
+        raise RuntimeError("the transfer failed")
+
+
+def _movement(number, source, target, amount):
+    return source, -amount, amount, source, target
 
 
 def create_tables(settings):
@@ -101,15 +116,19 @@ def work(settings, activity):
     @transfers.transacted(concurrent=True)
     def transfer(message, tx):
         activity.value += 1
-        number, source, target, amount = message.body
-        tx.execute(move, [source, -amount, amount, source, target])
-        tx.execute(enter, [number])
-        receipts.send(number)
-        # Failures come last, so that there is something to undo.
-        if (number + 1) % REJECTED_EVERY == 0:
-            raise ferryq.Reject("the transfer looks fraudulent")
-        if must_fail(number) or ((number + 1) % FAILS_ONCE_EVERY == 0 and message.attempt == 1):
-            raise RuntimeError("the transfer failed")
+        tx.execute(move, _movement(*message.body))
+        tx.execute(enter, message.body[:1])
+        receipts.send(message.body[0])
+        _fail_if_fated(message)  # Last, so that there is something to undo.
+
+    @transfers.transacted_many("bulk", concurrent=True)
+    def transfer_in_bulk(messages, tx):
+        activity.value += 1
+        tx.cursor().executemany(move, [_movement(*message.body) for message in messages])
+        tx.cursor().executemany(enter, [message.body[:1] for message in messages])
+        receipts.send_many(message.body[0] for message in messages)
+        for message in messages:
+            _fail_if_fated(message)
 
     @receipts.transacted_many()
     def file_receipts(messages, tx):
@@ -138,7 +157,9 @@ def send(settings, activity, lane, statuses, released):
         return [number, *settings.transfer(number)]
 
     def many(numbers):
-        transfers.send_many(map(body, numbers), priority=numbers[0] // GROUP % PRIORITIES)
+        transfers.send_many(
+            map(body, numbers), kind="bulk", priority=numbers[0] // GROUP % PRIORITIES
+        )
 
     def named(numbers):
         transfers.send_many(ferryq.Outgoing(body(n), id=f"transfer-{n}") for n in numbers)

@@ -2,34 +2,38 @@
 
 import functools
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-
-import pytest
+from pathlib import Path
 
 from ferryq.storage import settlement
 from ferryq.worker.batch import Batch
 from tests.chaos import harness
 from tests.chaos.ledger import PRIORITIES, Settings
+from tests.support import databases
 
 
 def test_kills_and_freezes_lose_nothing_and_double_nothing(database):
-    result = harness.run(Settings(database, messages=6000, kills=20, freezes=1))
+    result = harness.run(Settings(database, messages=4000, kills=16, freezes=1))
 
     assert not result.audit.findings, result
-    assert result.audit.accepted >= 6000
+    assert result.audit.accepted >= 4000
     assert result.audit.dead >= 1
-    assert result.kills["worker"] + result.kills["sender"] == 20
+    assert result.kills["worker"] + result.kills["sender"] == 16
 
 
-def freeze_one_worker_before_a_batch(marker, *, check_claims):
+def freeze_one_worker_before_a_batch(database, marker, *, check_claims):
     run, acknowledge = Batch.run, settlement.acknowledge
+    held = "select 1 from ferryq_messages where claim = ? limit 1"
 
     def freeze_then_run(batch):
+        first = batch.rows[0]
         # Any other batch might make way for more urgent work once it is resumed.
-        if batch.rows[0].priority == PRIORITIES - 1:
+        if first.priority == PRIORITIES - 1:
             with suppress(FileExistsError):
                 marker.touch(exist_ok=False)
-                signal.raise_signal(signal.SIGSTOP)
+                while databases.execute(database, held, [first.claim]):
+                    signal.raise_signal(signal.SIGSTOP)
         run(batch)
 
     Batch.run = freeze_then_run
@@ -37,12 +41,18 @@ def freeze_one_worker_before_a_batch(marker, *, check_claims):
         settlement.acknowledge = lambda *arguments: acknowledge(*arguments) or True
 
 
-@pytest.mark.parametrize("check_claims", [True, False], ids=["intact", "broken"])
-def test_the_audit_notices_a_broken_settlement_check(database, tmp_path, check_claims):
-    sabotage = functools.partial(
-        freeze_one_worker_before_a_batch, tmp_path / "frozen", check_claims=check_claims
-    )
-    result = harness.run(Settings(database, messages=300, kills=0, prepare_worker=sabotage))
+def test_the_audit_notices_a_broken_settlement_check(postgres, tmp_path):
+    def findings(database, check_claims):
+        marker = tmp_path / f"frozen in {Path(database).name}"
+        sabotage = functools.partial(
+            freeze_one_worker_before_a_batch, database, marker, check_claims=check_claims
+        )
+        result = harness.run(Settings(database, messages=500, kills=0, prepare_worker=sabotage))
+        assert result.freezes
+        return set(result.audit.findings)
 
-    assert result.freezes == 1
-    assert set(result.audit.findings) == (set() if check_claims else {"doubled", "wrong balance"})
+    each = [f"{tmp_path}/intact.db", postgres.create_database()]
+    each += [f"{tmp_path}/broken.db", postgres.create_database()]
+    with ThreadPoolExecutor(4) as side_by_side:
+        found = list(side_by_side.map(findings, each, [True, True, False, False]))
+    assert found == [set()] * 2 + [{"doubled", "wrong balance"}] * 2

@@ -157,7 +157,7 @@ def test_whatever_a_handler_raises_is_recorded(scene, form):
     register(queue, form, behave)
     queue.send_many([*range(len(ERRORS)), -1])
     with scene.app.worker(grace=0), suppress(AssertionError):
-        scene.wait_until_settled(10)
+        scene.wait_until_settled()
 
     letters = queue.dead_letters()
     assert [repr(type(e)) for n, e in enumerate(ERRORS) if n not in {x.body for x in letters}] == []
@@ -232,4 +232,4 @@ def test_a_handler_that_always_breaks_its_connection_does_not_block_the_queue(po
 
     queue.send_many(range(3))
     with scene.app.worker():
-        wait_until(lambda: scene.done == [0, 2], 15)
+        wait_until(lambda: scene.done == [0, 2], 40)

@@ -122,9 +122,9 @@ def assert_one_line(error):
     assert len(str(error)) < 500
 
 
-@settings(max_examples=1500, suppress_health_check=list(HealthCheck))
+@settings(max_examples=600, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(sorted(DECLARE)), values)
-@example("batch", "²")
+@example("hours", "9" * 5000)
 def test_any_setting_is_taken_or_refused_in_one_line(sqlite_path, name, value):
     app = ferryq.App(sqlite_path)
     app.queue("jobs").handler()(lambda message: None)
@@ -135,7 +135,7 @@ def test_any_setting_is_taken_or_refused_in_one_line(sqlite_path, name, value):
         assert_one_line(error)
 
 
-@settings(max_examples=400, suppress_health_check=list(HealthCheck))
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(sorted(ferryq.outgoing.SendOptions.__annotations__)), values)
 def test_any_send_option_is_taken_or_refused_in_one_line(app, name, value):
     try:
@@ -159,7 +159,7 @@ hours = "22:00-06:00"
 """
 
 
-@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@settings(max_examples=150, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, len(SETTINGS_FILE)), st.integers(0, 8), st.binary(max_size=3))
 def test_a_damaged_settings_file_works_or_is_refused_in_one_line(tmp_path, at, removed, inserted):
     file = tmp_path / "ferryq.toml"

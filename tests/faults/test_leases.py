@@ -161,7 +161,7 @@ def test_a_handler_that_runs_for_ten_leases_starts_once(postgres, tmp_path, scen
     for number, (how, plain) in enumerate(cases):
         for database in (str(tmp_path / f"{number}.db"), postgres.create_database()):
             scene = scenes[how, plain, database] = scene_on(database)
-            scene.queue.send("sleep", delay=3600)
+            scene.queue.stats()
             scene.worker(take_long, plain=plain)
             scene.worker(take_long, plain=plain)
     for (how, *_), scene in scenes.items():

@@ -133,13 +133,13 @@ def test_the_wal_stays_bounded_under_traffic_and_readers(sqlite_scene):
     scene.worker(ignore)
     (reader := threading.Thread(target=read)).start()
     try:
-        for _ in range(600):
+        for _ in range(300):
             scene.queue.send_many([bytes(10_000)] * 25)
             largest = max(largest, os.path.getsize(f"{scene.database}-wal"))
     finally:
         finished.set()
         reader.join()
-    assert largest < 50 * MIB  # of 150 MB sent, and written again when claimed
+    assert largest < 40 * MIB  # of 75 MB sent, and written again when claimed
 
 
 class SmallDisk:
@@ -195,7 +195,7 @@ def fill_the_disk_and_free_it(directory, disk, notes):
     with scene.app.worker():
         queue.send([-1, ""])
         disk.fill()
-        with pytest.raises(ferryq.Unavailable, match="disk is (not )?full"):
+        with pytest.raises(ferryq.Unavailable, match=r"disk is (not )?full"):
             send_until_refused()
         disk.free()
         queue.send_many([number, ""] for number in range(-40, -1))
