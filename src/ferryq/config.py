@@ -65,7 +65,7 @@ def _list(value: Any, name: str) -> Iterable[Any]:
     _expect(
         isinstance(value, list | tuple | range) and bool(value), name, "a non-empty list", value
     )
-    return iter(value)  # A range may be far too long to hold.
+    return value if isinstance(value, range) else list(value)  # A range may be too long to hold.
 
 
 def _choice(*choices: str) -> Check:

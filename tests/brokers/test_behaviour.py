@@ -36,7 +36,6 @@ DIFFERENCES = {
         "test_racing_senders_store_each_id_once[0]",
     ],
     "a retry goes ahead of the broker's messages": ["test_rule_3_an_abort_rolls_back_all"],
-    "a queue whose handler outruns the broker lends its share": ["unused[handler-queues]"],
 }
 
 

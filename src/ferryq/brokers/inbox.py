@@ -47,7 +47,6 @@ class Flow:
 
     lane: Lane
     expected: int
-    last_priority: int
     held: int = 0
     out: int = 0
 
@@ -75,14 +74,12 @@ class Inbox:
         self._strays: list[Held] = []
         self._news: set[int] = set()
         depths = broker.depth(self.layout)
-        self._flows = {
-            lane: Flow(lane, depths[lane], self.layout.shown_as(lane)) for lane in self._wanted
-        }
-        self._capacity = max(
+        self._flows = {lane: Flow(lane, depths[lane]) for lane in self._wanted}
+        self.capacity = max(
             LEAST_HELD, interest.at_once, min(HELD_PER_RUNNING * interest.at_once, MOST_HELD)
         )
         room = limits.CLAIMED_BYTES // 2 // len(self.layout.lanes())
-        self.consumer = broker.consume(self._flows, self._announce, Capacity(self._capacity, room))
+        self.consumer = broker.consume(self._flows, self._announce, Capacity(self.capacity, room))
         self._connected_by = monotonic() + CONNECT_SECONDS
 
     def follow(self, declarations: Declarations, priorities: frozenset[int]) -> bool:
@@ -115,7 +112,7 @@ class Inbox:
             return
         self._arrived.clear()
         for flow in self._flows.values():
-            deliveries = self.consumer.take(*flow.lane, self._capacity)
+            deliveries = self.consumer.take(*flow.lane, self.capacity)
             flow.expected = max(0, flow.expected - len(deliveries))
             self._file(filter(None, (self._hold(flow, delivery) for delivery in deliveries)))
 
@@ -127,7 +124,7 @@ class Inbox:
         row = packing.row_of(self.declarations, self.queue, delivery.envelope, next(_seqs))
         # It may have killed its last worker, which is just what a lapsed claim tells of a row.
         row.suspicion = int(delivery.redelivered)
-        flow.held, flow.last_priority = flow.held + 1, row.priority
+        flow.held += 1
         held = self._by_token[token] = Held(row, token, flow, [delivery])
         return held
 
@@ -148,7 +145,7 @@ class Inbox:
         while True:
             with self._lock:
                 self._receive()
-                if not flow.expected or flow.held > flow.out or flow.held >= self._capacity:
+                if not flow.expected or flow.held > flow.out or flow.held >= self.capacity:
                     return
                 if (left := deadline - monotonic()) <= 0:
                     flow.expected = 0
@@ -157,31 +154,20 @@ class Inbox:
 
     # Claiming
 
-    def heads(self, depth: int, now: float) -> list[Head]:
+    def heads(self, depth: int) -> list[Head]:
         for flow in self._flows.values():
             self._await(flow)
         self._connected_by = 0.0
         with self._lock:
-            heads = [
+            return [
                 Head(priority, held.row.seq, held.row.ready_at, False)
                 for priority, line in self._waiting.items()
                 for held in islice(line, depth)
             ]
-            stalled = filter(self._is_stalled, self._flows.values())
-            return heads + [Head(flow.last_priority, FIRST_SEQ, now, False) for flow in stalled]
 
     def top(self) -> int | None:
         with self._lock:
             return max(filter(self._waiting.get, self._priorities), default=None)
-
-    def holds_back(self, priority: int) -> bool:
-        """Whether a more urgent lane has a backlog that is only waiting for settlements."""
-        flows = self._flows.values()
-        return any(self._is_stalled(flow) and flow.last_priority > priority for flow in flows)
-
-    def _is_stalled(self, flow: Flow) -> bool:
-        """More can come only once some of what is out has been settled."""
-        return bool(flow.expected) and flow.out >= self._capacity
 
     def take(self, priority: int, most: int, room: int) -> list[Row]:
         rows: list[Row] = []
@@ -222,21 +208,18 @@ class Inbox:
             waiting = [held for priority in touched for held in self._waiting.pop(priority, ())]
             self._file(sorted(released + waiting, key=lambda held: held.row.seq))
 
-    def complete(self, settled: list[Held]) -> set[int]:
-        """If that frees a stalled lane, gives its priority and those that waited for it."""
+    def complete(self, settled: list[Held]) -> None:
         with self._lock:
             self._receive()
-            stalled = {it.last_priority for it in self._flows.values() if self._is_stalled(it)}
             for held in settled:
                 flow = held.flow
                 flow.out -= self._out.pop(held.row.seq, None) is not None
                 # A lane that has filled its room probably has more.
-                flow.expected += flow.held + flow.expected == self._capacity
+                flow.expected += flow.held + flow.expected == self.capacity
                 self._drop(held)
             if self._strays:
                 self._strays = [it for it in self._strays if self._by_token.get(it.token) is it]
             self.consumer.complete([each for held in settled for each in held.deliveries])
-            return stalled and stalled | set(filter(self._waiting.get, self._waiting))
 
     def _drop(self, held: Held) -> None:
         del self._by_token[held.token]

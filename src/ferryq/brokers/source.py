@@ -37,7 +37,7 @@ log = logging.getLogger("ferryq")
 class BrokerSource(Source):
     def __init__(self, database: Database, lease: float, broker: Broker) -> None:
         super().__init__(database, lease)
-        self._broker, self._catalog = broker, Catalog(database)
+        self._broker, self._catalog = broker, Catalog()
         self._declarations = Declarations(-1, {})
         self._arrivals = Arrivals()
         self._relay = outbox.RelayThread(outbox.Relay(database, self._catalog, broker).step)
@@ -143,7 +143,7 @@ class BrokerSource(Source):
         parked = super().survey(queue, kinds, depth)
         self._parked_levels[queue] = {head.priority for head in parked}
         inbox = self._inboxes.get(queue)
-        return parked + inbox.heads(depth, self.database.now()) if inbox else parked
+        return parked + inbox.heads(depth) if inbox else parked
 
     def claim(
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
@@ -156,8 +156,6 @@ class BrokerSource(Source):
         for take in takes:
             if (most := min(take.limit, limit - len(rows))) <= 0 or room <= 0:
                 break
-            if inbox.holds_back(take.priority):
-                continue
             got = []
             if take.priority in self._parked_levels.get(queue, ()):
                 try:
@@ -170,6 +168,11 @@ class BrokerSource(Source):
                 got += inbox.take(take.priority, most - len(got), room - _size(got))
             rows, room = rows + got, room - _size(got)
         return rows
+
+    def most_ahead(self, queue: str) -> int:
+        """A lane with all its room claimed could not refill, and others would take its turn."""
+        inbox = self._inboxes.get(queue)
+        return inbox.capacity // 2 if inbox else super().most_ahead(queue)
 
     def advance(self, queue: str) -> float | None:
         if inbox := self._inboxes.get(queue):
@@ -185,7 +188,7 @@ class BrokerSource(Source):
             self._parked_levels.setdefault(inbox.queue, set()).update(
                 row.priority for row in parked.values()
             )
-            self._complete(inbox, strays)
+            inbox.complete(strays)
 
     def _park(self, link: Link, inbox: Inbox, held: list[Held], claim: int = 0) -> dict[int, Row]:
         """Gives the database's copies, of those that no other delivery has been first to."""
@@ -216,7 +219,7 @@ class BrokerSource(Source):
                     return
                 parked = self._park(link, inbox, held, claim)
             self._checkpointed |= parked
-            self._complete(inbox, held)
+            inbox.complete(held)
 
     # Settling
 
@@ -240,7 +243,7 @@ class BrokerSource(Source):
 
     def confirm(self, queue: str, rows: list[Row]) -> None:
         if inbox := self._inboxes.get(queue):
-            self._complete(inbox, inbox.out(rows))
+            inbox.complete(inbox.out(rows))
 
     def settle(self, outcomes: Mapping[str, Outcomes]) -> None:
         with self._settling:
@@ -276,14 +279,10 @@ class BrokerSource(Source):
                     if it.row.seq in parked
                 ]
                 settlement.set_back(link, inbox.queue, setbacks)
-        self._complete(inbox, failed + inbox.out(each.handled))
+        inbox.complete(failed + inbox.out(each.handled))
         if released := inbox.out(each.released):
             inbox.put_back(released)
             self.rung({Ring("returned", inbox.queue, it.row.priority) for it in released})
-
-    def _complete(self, inbox: Inbox, held: list[Held]) -> None:
-        if held and (waiting := inbox.complete(held)):
-            self.rung({Ring("returned", inbox.queue, priority) for priority in waiting})
 
 
 def _among_parked(take: Take) -> Take:
