@@ -248,6 +248,27 @@ def test_a_dedicated_pool_leaves_other_levels_on_the_broker(shop):
     assert shop.sales == [70, 50, 10]
 
 
+@on_rabbitmq
+def test_a_paused_queue_is_given_back_and_resumes_in_order(shop, broker):
+    @shop.orders.transacted(batch=1)
+    def pause_at_three(message, tx):
+        shop.record(message, tx)
+        if message.body == 3:
+            shop.orders.pause()
+        time.sleep(0.02 * (3 <= message.body < 10))
+
+    def on_the_broker():
+        return sum(broker.depth(QueueLayout(shop.orders.name)).values())
+
+    shop.orders.send_many(range(100))
+    with shop.app.worker():
+        wait_until(lambda: shop.sales and on_the_broker() + len(shop.sales) == 100)
+        assert len(shop.sales) < 100
+        shop.orders.resume()
+        wait_until(lambda: len(shop.sales) == 100)
+    assert shop.sales == list(range(100))
+
+
 def test_stats_count_what_workers_hold(shop):
     shop.orders.send_many(range(30))
     done = []

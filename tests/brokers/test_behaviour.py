@@ -25,9 +25,10 @@ from tests.support.waiting import wait_until
 globals().update({name: it for name, it in vars(behaviour).items() if not name.startswith("_")})
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
 
-# The guards are about a handler's SQL, whatever brought its message.
+# These are about a handler's SQL and the database's load, whatever brings the messages.
+LEFT_OUT = ("test_guards.py", "test_footprint.py")
 files = Path(behaviour.__file__).parent.glob("test_*.py")
-suites = Recollected(sorted(file for file in files if file.name != "test_guards.py"))
+suites = Recollected(sorted(file for file in files if file.name not in LEFT_OUT))
 
 # The differences that docs/brokers.md states, and a part of the id of each test that meets one.
 DIFFERENCES = {
@@ -36,6 +37,7 @@ DIFFERENCES = {
         "test_racing_senders_store_each_id_once[0]",
     ],
     "a retry goes ahead of the broker's messages": ["test_rule_3_an_abort_rolls_back_all"],
+    "`running` is counted a moment late": ["test_a_running_worker_follows_pause_and_resume"],
 }
 
 

@@ -143,10 +143,11 @@ def test_a_waiting_message_whose_lock_is_lost_is_held_once(servicebus, broker, q
     broker.publish(queue, envelopes([1]))
     inbox = consume(queue)
     inbox.wait_for(1)
-    stale = inbox.consumer.head(*inbox.lane)
+    inbox.arrived.wait(20)
+    inbox.arrived.clear()
     servicebus.lose_locks()
-    wait_until(lambda: (head := inbox.consumer.head(*inbox.lane)) and head is not stale)
-    assert inbox.consumer.waiting(*inbox.lane) == 1
+    assert inbox.arrived.wait(20)
+    wait_until(lambda: inbox.consumer.waiting(*inbox.lane) == 1)  # after the next renewal
 
 
 def test_a_namespace_with_a_credential(servicebus, broker, scratch_name):

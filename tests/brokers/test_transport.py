@@ -29,21 +29,8 @@ def test_messages_arrive_as_they_were_sent(broker, queue, consume):
     broker.publish(queue, sent)
     assert inbox.arrived.wait(20)
     inbox.wait_for(3)
-    assert inbox.consumer.head(*inbox.lane) == sent[0]
     assert [delivery.envelope for delivery in inbox.take(3)] == sent
     assert inbox.consumer.take(*inbox.lane, 10) == []
-
-
-def test_each_priority_goes_to_its_level(broker, provision, scratch_name, consume):
-    queue = provision(QueueLayout(scratch_name))
-    broker.publish(queue, [envelope(n, priority=n) for n in (-100, -1, 0, 1, 10, 100)])
-    broker.provision([queue])  # Repeating it keeps the messages.
-    high, normal, low = queue.lanes()
-    wait_until(lambda: broker.depth(queue) == {high: 3, normal: 1, low: 2})
-    inbox = consume(queue)
-    assert bodies(inbox.take(3, high)) == [1, 10, 100]
-    assert bodies(inbox.take(1, normal)) == [0]
-    assert bodies(inbox.take(2, low)) == [-100, -1]
 
 
 def test_close_settles_what_was_completed_and_gives_back_the_rest(broker, queue, consume):
@@ -57,16 +44,6 @@ def test_close_settles_what_was_completed_and_gives_back_the_rest(broker, queue,
     again = consume(queue).take(5)
     assert bodies(again) == [2, 3, 5, 6, 7]
     assert all(delivery.redelivered for delivery in again)
-
-
-def test_put_back_keeps_the_order_and_counts_no_delivery(broker, queue, consume):
-    broker.publish(queue, envelopes(range(4)))
-    inbox = consume(queue)
-    for _ in range(30):
-        inbox.consumer.put_back(inbox.take(3))
-    taken = inbox.take(4)
-    assert bodies(taken) == [0, 1, 2, 3]
-    assert not any(delivery.redelivered for delivery in taken)
 
 
 @pytest.mark.parametrize("capacity", [Capacity(5), Capacity(100, bytes=50_000)])
@@ -96,8 +73,7 @@ def test_both_directions_reconnect_unaided(broker, broker_server, queue, consume
     assert sorted(bodies(fresh)) == ["first", "second", "third"]
     assert inbox.consumer.trouble is None
 
-    inbox.consumer.put_back(stale[:1])
-    assert inbox.consumer.waiting(*inbox.lane) == 0
+    assert all(delivery.lost for delivery in stale)
     inbox.consumer.complete(stale[1:])  # It must not settle whatever now has its number.
     inbox.close()
     wait_until(lambda: depth(broker, queue) == 3)

@@ -54,17 +54,9 @@ class Buffer:
             self._held_bytes += len(delivery.envelope.body)
             self._waiting.append(delivery)
 
-    def head(self) -> Envelope | None:
-        with self._lock:
-            return self._waiting[0].envelope if self._waiting else None
-
     def take(self, count: int) -> list[Delivery]:
         with self._lock:
             return [self._waiting.popleft() for _ in range(min(count, len(self._waiting)))]
-
-    def put_back(self, deliveries: Sequence[Delivery]) -> None:
-        with self._lock:
-            self._waiting.extendleft(each for each in reversed(deliveries) if each in self._held)
 
     def remove(self, deliveries: Iterable[Delivery]) -> None:
         """Stop holding these, which have been taken and settled."""
@@ -95,18 +87,9 @@ class Consumer(ABC):
     def waiting(self, queue: str, level: str) -> int:
         return len(self._buffers[Lane(queue, level)])
 
-    def head(self, queue: str, level: str) -> Envelope | None:
-        """The message that `take` would return first."""
-        return self._buffers[Lane(queue, level)].head()
-
     def take(self, queue: str, level: str, count: int) -> list[Delivery]:
-        """Up to `count` waiting messages, each to be completed or put back."""
+        """Up to `count` waiting messages, which stay locked until they are completed."""
         return self._buffers[Lane(queue, level)].take(count)
-
-    def put_back(self, deliveries: Iterable[Delivery]) -> None:
-        """Return taken messages to the front of their lanes. The broker counts no delivery."""
-        for lane, group in _by_lane(deliveries).items():
-            self._buffers[lane].put_back(group)
 
     def complete(self, deliveries: Iterable[Delivery]) -> None:
         """Settle in the background. A message whose lock was lost is delivered again."""
