@@ -2,10 +2,12 @@
 
 import runpy
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from azure.core.exceptions import ResourceNotFoundError
+from azure.servicebus.management import ServiceBusAdministrationClient
 
 import ferryq
 from ferryq.brokers.layout import TopicLayout
@@ -110,6 +112,10 @@ def test_the_priority_queue_example_needs_only_the_broker_setting(
 ):
     monkeypatch.setenv("FERRYQ_DATABASE", database)
     monkeypatch.setenv("FERRYQ_BROKER", broker_setting)
+    admin = ServiceBusAdministrationClient.from_connection_string(broker_setting)
+    with admin, suppress(ResourceNotFoundError):
+        admin.get_topic("messages")
+        pytest.skip("the namespace has a topic named messages, which this test would delete")
     request.addfinalizer(lambda: broker.delete(TopicLayout("messages")))
     example = runpy.run_path(Path(__file__).parents[2] / "examples/priority_queue.py")
     with closing(example["app"]) as app:
