@@ -89,3 +89,18 @@ def test_depth_comes_through_the_store_so_that_a_broker_can_add_its_own(app, mon
     stored = app.store.counts
     monkeypatch.setattr(app.store, "counts", lambda *at: stored(*at) + Counter({("ready", 10): 5}))
     assert insight.overview(app).queues[0].ready == insight.backlog(app)["backlog"] == 6
+
+
+def test_messages_spread_over_many_queues_get_a_closer_sample(app, small_budget, monkeypatch):
+    monkeypatch.setattr(sampling, "PROBES", 100)
+    monkeypatch.setattr(counting, "FINEST_SCALE", 4)
+    for number in range(20):
+        app.queue(f"q{number}").send_many(range(200))
+    app.queue("small").send_many(range(7))
+
+    *large, small = insight.overview(app).queues
+
+    assert all(queue.estimated for queue in large)
+    assert [queue.ready for queue in large] == pytest.approx([200] * 20, rel=0.1)
+    assert (small.ready, small.estimated) == (7, False)
+    assert (app.queue("q3").stats().ready, app.queue("q3").stats().estimated) == (200, False)

@@ -72,6 +72,20 @@ def test_a_promise_is_idle_then_kept_then_paused(app, orders):
     assert insight.backlog(app)["backlog"] == 0
 
 
+@pytest.mark.parametrize("attempts", [1, 5])
+def test_a_priority_that_only_fails_is_not_idle(app, attempts):
+    mail = app.queue("mail", attempts=attempts, retry_delay=600)
+    mail.handler()(lambda message: 1 / message.body)
+    mail.send(0)
+    app.drain()
+    assert levels(app)[0].status.needs_attention
+    assert wording.verdict(insight.overview(app))[1] == "No attempt is succeeding: mail (normal)"
+
+    mail.send(1)
+    app.drain()
+    assert levels(app)[0].status is Status.NO_TARGET
+
+
 def test_a_starved_priority_is_late_before_anything_is_handled(app, advance):
     mail = app.queue("mail", targets={"low": 100})
     mail.handler(kind="known")(lambda message: None)

@@ -20,6 +20,7 @@ from ferryq.stats import STATES
 REFRESH_EVERY = 2.0
 STYLES = {
     Status.NO_WORKER: "bold red",
+    Status.FAILING: "bold red",
     Status.LATE: "bold red",
     Status.PAUSED: "yellow",
     Status.ON_TARGET: "green",

@@ -24,6 +24,7 @@ class Status(StrEnum):
     """From the worst to the best."""
 
     NO_WORKER = "no worker"
+    FAILING = "failing"
     LATE = "late"
     PAUSED = "paused"
     ON_TARGET = "on target"
@@ -32,7 +33,7 @@ class Status(StrEnum):
 
     @property
     def needs_attention(self) -> bool:
-        return self in (Status.NO_WORKER, Status.LATE)
+        return self in (Status.NO_WORKER, Status.FAILING, Status.LATE)
 
 
 class PriorityView(Struct):
@@ -173,6 +174,9 @@ def _status(view: PriorityView, *, has_worker: bool) -> Status:
         return Status.PAUSED
     if (view.ready or view.running) and not has_worker:
         return Status.NO_WORKER
+    # Between attempts nothing is ready, which would otherwise pass for idle.
+    if (view.retry_rate or view.dead_letter_rate) and not view.handling_rate:
+        return Status.FAILING
     if not (view.ready or view.running or view.handling_rate):
         return Status.IDLE
     if view.target is None:

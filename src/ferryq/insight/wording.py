@@ -23,7 +23,7 @@ def priority(level: int) -> str:
 
 
 def count(number: int, estimated: bool = False) -> str:
-    return f"~{float(f'{number:.3g}'):,.0f}" if estimated and number >= 10_000 else f"{number:,}"
+    return f"~{float(f'{number:.3g}'):,.0f}" if estimated and number >= 1000 else f"{number:,}"
 
 
 def counted(number: int, noun: str) -> str:
@@ -68,6 +68,7 @@ def verdict(overview: Overview) -> tuple[Status, str]:
     views = [(queue.name, view) for queue in overview.queues for view in queue.priorities]
     for status, problem in (
         (Status.NO_WORKER, "No worker is running for"),
+        (Status.FAILING, "No attempt is succeeding:"),
         (Status.LATE, "Missing the target:"),
         (Status.PAUSED, "Paused:"),
     ):

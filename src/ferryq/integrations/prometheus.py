@@ -73,7 +73,7 @@ class Metrics(Collector):
         )
         yield _gauge(
             "needs_attention",
-            "1 if the priority is late, or has messages and no worker.",
+            "1 if the priority is late or failing, or has messages and no worker.",
             [(at, view.status.needs_attention) for at, view in levels],
         )
         yield from _fields(OF_PRIORITIES, levels)

@@ -22,6 +22,8 @@ ROW_COST = 8
 """Reading a row costs about as much as this many entries."""
 LEAST_SAMPLED = 25
 """A run that the sample met less often than this has no estimate worth showing."""
+MOST_PROBES, FINEST_SCALE = 60_000, 40
+"""Bounds on the second sample, for when messages are spread over many runs."""
 MOST_BLOCKED_KEYS = 10
 MOST_TENANTS = 2000
 LONGEST_LINE = AFFORDABLE // 2
@@ -154,7 +156,7 @@ def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
     tallies = {queue: Tally() for queue in queues}
     queues, budget = list(tallies), AFFORDABLE * (2 if link.database.single_writer else 1)
     with sampling.by_index(link):
-        skipped = _too_long(_sampled_runs(link, set(queues), budget), budget)
+        skipped = _runs_to_estimate(link, set(queues), budget)
         waiting = [f"state {state} {queue}" for queue in queues for state in (2, 3, 4)]
         rows = link.rows(
             COUNTS,
@@ -176,11 +178,20 @@ def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
     return tallies
 
 
-def _sampled_runs(link: Link, queues: set[str], budget: int) -> dict[str, Run]:
+def _runs_to_estimate(link: Link, queues: set[str], budget: int) -> dict[str, Run]:
     keys = sampling.keys(link)
     if len(keys) * ROW_COST <= budget:
         return {}
-    seqs, scale = sampling.sample(link, keys)
+    runs = _sampled_runs(link, queues, sampling.sample(link, keys, sampling.PROBES))
+    if sum(run.cost for run in runs.values() if run.met < LEAST_SAMPLED) <= 2 * budget:
+        return _too_long(runs, budget)
+    # Too many runs to count, each met too seldom to estimate. The budget goes on a closer look.
+    closer = sampling.sample(link, keys, min(MOST_PROBES, len(keys) // FINEST_SCALE))
+    return _too_long(_sampled_runs(link, queues, closer), budget=0)
+
+
+def _sampled_runs(link: Link, queues: set[str], sample: sampling.Sample) -> dict[str, Run]:
+    seqs, scale = sample
     runs: dict[str, Run] = {}
     rows = link.rows(SAMPLED, seqs=seqs, now=link.database.now())
     for queue, state, shown, level, met, sessions, extra, since in rows:

@@ -61,12 +61,12 @@ def keys(link: Link) -> range:
     return range(0) if first is None else range(first, last + 1)
 
 
-def sample(link: Link, keys: range) -> Sample:
+def sample(link: Link, keys: range, probes: int) -> Sample:
     """Keys spread evenly over a range, apart from its long gaps."""
     width = len(keys) // STRETCHES + 1
     ends = link.rows(OCCUPIED, starts=list(map(str, keys[::width])), width=width)
     stretches = [range(first, last + 1) for first, last in ends if first is not None]
-    scale = max(1.0, sum(map(len, stretches)) / PROBES)
+    scale = max(1.0, sum(map(len, stretches)) / probes)
     # A regular step could keep time with a regular sender. The seed keeps estimates steady.
     chance = random.Random(0).random
     seqs, slot, passed = [], 0, 0
@@ -87,7 +87,7 @@ def arrivals(link: Link, since: float, step: float) -> list[Arrivals]:
         sql, scale = SENT.format(chosen="seq >= :first"), 1.0
         rows = link.rows(sql, first=recent.start, since=since, step=step)
     else:
-        seqs, scale = sample(link, recent)
+        seqs, scale = sample(link, recent, PROBES)
         rows = link.rows(SENT.format(chosen="seq in :seqs"), seqs=seqs, since=since, step=step)
     return [Arrivals(q, level, max(0, int(at)), int(n) * scale) for q, level, at, n in rows]
 
