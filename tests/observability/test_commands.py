@@ -52,6 +52,8 @@ def test_the_dashboard_serves_on_loopback(command, options, status):
     address = server.stdout.readline().split()[-1]
     assert address.startswith("http://127.0.0.1:")
     assert httpx.get(address, trust_env=False, timeout=20).status_code == status
+    proxied = httpx.get(address, headers={"X-Forwarded-For": "unknown"}, trust_env=False)
+    assert proxied.status_code in (401, 403)
 
     second = command("dashboard", "--port", str(httpx.URL(address).port))
     assert "choose another --port" in second.communicate()[1]

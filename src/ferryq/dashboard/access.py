@@ -65,7 +65,10 @@ ALREADY_AUTHENTICATED: Auth = _let_in
 
 
 def from_this_machine(request: Request) -> bool:
-    return request.client is not None and ip_address(request.client.host).is_loopback
+    try:
+        return request.client is not None and ip_address(request.client.host).is_loopback
+    except ValueError:  # a proxy's X-Forwarded-For need not hold an address
+        return False
 
 
 class Gate:
