@@ -82,6 +82,12 @@ def test_what_cannot_be_joined_is_refused(engine, orders, tmp_path):
     with Session(other) as session, pytest.raises(ferryq.ConfigError, match="tx"):
         orders.send(1, tx=session)
     other.dispose()
+    with Session(binds={Sale: engine}) as session:
+        with pytest.raises(ferryq.ConfigError, match="bind_arguments"):
+            orders.send(1, tx=session)
+        orders.send(1, tx=session.connection(bind_arguments={"mapper": Sale}))
+        session.commit()
+    assert orders.stats().ready == 1
     with pytest.raises(ferryq.ConfigError, match="asend"):
         orders.send(1, tx=AsyncSession())
 

@@ -4,8 +4,6 @@ from typing import TYPE_CHECKING
 
 import django
 
-from ferryq import hooks
-
 if TYPE_CHECKING or django.VERSION >= (6,):
     from django.tasks import base, exceptions, signals, task_backends
     from django.tasks.backends.base import BaseTaskBackend
@@ -16,6 +14,7 @@ else:
         from django_tasks.backends.base import BaseTaskBackend
         from django_tasks.utils import normalize_json
     except ImportError:
-        raise hooks.missing("django") from None
+        # From Python 3.12 the extra counts on Django 6, so installing it again would not help.
+        raise ImportError("before Django 6, tasks need: pip install django-tasks") from None
 
 __all__ = ["BaseTaskBackend", "base", "exceptions", "normalize_json", "signals", "task_backends"]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, scoped_session
 
 from ferryq import hooks
@@ -18,7 +19,13 @@ DRIVERS = ("pysqlite", "aiosqlite", "psycopg")
 def unwrap(tx: Any) -> Any:
     if _is_async(tx):
         raise hooks.needs_await(tx)
-    connection = tx.connection() if isinstance(tx, Session | scoped_session) else tx
+    try:
+        connection = tx.connection() if isinstance(tx, Session | scoped_session) else tx
+    except UnboundExecutionError:
+        raise ConfigError(
+            "this session has no single engine; "
+            'pass tx=session.connection(bind_arguments={"mapper": YourModel})'
+        ) from None
     if not isinstance(connection, Connection):
         raise ConfigError(
             f"tx must be a Session or a Connection, not a {type(tx).__name__}; "
