@@ -22,7 +22,9 @@ def test_stats_shows_priorities_pauses_and_blocked_keys(command, app):
     assert (found["by_priority"]["10"]["ready"], found["delayed"]) == (3, 1)
     assert found["paused"] == list(range(-100, 0))
     assert [(key["key"], key["waiting"]) for key in found["blocked_keys"]] == [("cart", 1)]
+    app.queue("refunds").send(1)
     shown = command("stats")
+    assert ["refunds", "all", "1"] in [line.split()[:3] for line in shown.splitlines()]
     assert ["high", "3", "0", "0", "0"] in [line.split()[:5] for line in shown.splitlines()]
     assert "'cart': its first message is delayed" in shown
 

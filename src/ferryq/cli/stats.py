@@ -1,9 +1,11 @@
 """`ferryq stats`: what each queue holds right now."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
+from ferryq.app import App
 from ferryq.cli.common import (
     BrokerOption,
     ConfigOption,
@@ -14,7 +16,8 @@ from ferryq.cli.common import (
 )
 from ferryq.cli.terminal import describe_levels, describe_priority, print_json, print_table, say
 from ferryq.insight import queue_names
-from ferryq.stats import STATES, Counts, Stats
+from ferryq.stats import STATES, Counts, Stats, read
+from ferryq.storage.counting import blocked_keys
 
 
 def stats(
@@ -28,8 +31,7 @@ def stats(
 ) -> None:
     """Count messages by priority, and show what is paused or blocked."""
     app = open_app(database, config, broker)
-    queues = map(app.queue, queue_names(app)) if queue is None else [existing_queue(app, queue)]
-    found = {each.name: each.stats() for each in queues}
+    found = _of_every_queue(app) if queue is None else {queue: existing_queue(app, queue).stats()}
     if as_json:
         data = {name: _data(each) for name, each in found.items()}
         print_json(data if queue is None else data[queue])
@@ -37,6 +39,16 @@ def stats(
         _print(found)
     else:
         say("There are no queues yet. Start one with `ferryq send QUEUE FILE`.")
+
+
+def _of_every_queue(app: App) -> dict[str, Stats]:
+    """One census serves them all, where each queue's own would sample a large table again."""
+    names = queue_names(app)
+    with app.store.reading() as link:
+        return {
+            name: replace(each, blocked_keys=blocked_keys(link, name))
+            for name, each in read(app.store, link, names).items()
+        }
 
 
 def _data(found: Stats) -> dict[str, Any]:
