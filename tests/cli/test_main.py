@@ -25,6 +25,7 @@ def test_version(cli):
     [
         (["stat"], "stats"),
         (["peek"], "ferryq peek --help"),
+        (["stats", "--nope"], "--nope. See"),
         (["stats"], "no database is set"),
         (["stats", "--database", ""], "--database is empty"),
         (["stats", "--database", "typo.db"], "there is no database at"),
@@ -36,6 +37,11 @@ def test_version(cli):
 def test_a_mistake_is_one_line_and_leaves_no_file(cli, arguments, expected):
     assert expected in cli.error(*arguments)
     assert not list(cli.directory.iterdir())
+
+
+def test_a_file_is_not_taken_for_a_queue(cli):
+    cli.write("orders.csv", "item\ntea\n")
+    assert "name its queue first" in cli.error("send", "orders.csv", "--database", "new.db")
 
 
 def test_a_password_is_not_shown(cli, postgres_url):

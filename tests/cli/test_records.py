@@ -246,3 +246,9 @@ def test_any_file_is_read_or_refused_in_one_line(content, name):
         assert re.fullmatch(f"{name}.*", str(error))  # noqa: PT017
     else:
         assert lines == sorted(lines)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["item\ntea\n", '{"item": "tea"}\n'])
+def test_a_byte_order_mark_is_dropped_whatever_encoding_is_named(text, encoding):
+    assert bodies(f"\ufeff{text}".encode(encoding), encoding=encoding) == [{"item": "tea"}]

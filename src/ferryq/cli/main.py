@@ -46,7 +46,9 @@ def main() -> NoReturn:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "ferryq"
-        complain(f"{error.format_message()} See `{command} --help`.")
+        problem = error.format_message()
+        stop = "" if problem.endswith((".", "?", ")")) else "."
+        complain(f"{problem}{stop} See `{command} --help`.")
         status = error.exit_code
     except Exception as error:
         if os.environ.get("FERRYQ_DEBUG"):

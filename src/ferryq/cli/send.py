@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from os import fstat
+from os.path import isfile
+from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
@@ -20,6 +22,7 @@ from ferryq.cli.common import (
     open_app,
 )
 from ferryq.cli.records import read_records
+from ferryq.cli.records.formats import FORMATS
 from ferryq.cli.records.outgoing import Messages
 from ferryq.cli.records.source import Records
 from ferryq.cli.terminal import console, counted, print_json, say
@@ -37,8 +40,9 @@ def _field(what: str) -> Any:
 def send(
     queue: QueueArgument,
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="The records, or - for standard input.")
-    ] = STANDARD_INPUT,
+        str | None,
+        typer.Argument(metavar="FILE", help="The records; by default -, standard input."),
+    ] = None,
     format: FormatOption = None,
     encoding: EncodingOption = "utf-8-sig",
     priority: Annotated[
@@ -75,6 +79,7 @@ def send(
 
     Each record becomes one message. If any is bad, its line is named and nothing is sent.
     """
+    file = _file_to_read(queue, file)
     destination = open_app(database, config, broker, create=True).queue(queue)
     shared = dict(map(_property, properties or ()))
     named = {
@@ -103,6 +108,15 @@ def send(
     else:
         dropped = f", and dropped {counted(sent.duplicates, 'duplicate')}" * bool(sent.duplicates)
         say(f"Sent {counted(sent.sent, 'message')} to {queue}{dropped}.")
+
+
+def _file_to_read(queue: str, file: str | None) -> str:
+    """With its queue left out, `send orders.csv` would wait on standard input, or send nothing."""
+    if file is None and Path(queue).suffix[1:].lower() in FORMATS and isfile(queue):
+        raise ConfigError(
+            f"{queue} is a file; name its queue first, as in `ferryq send QUEUE {queue}`"
+        )
+    return STANDARD_INPUT if file is None else file
 
 
 def _property(written: str) -> tuple[str, Any]:

@@ -13,12 +13,13 @@ Records = Iterator[tuple[int, Any]]
 MAX_RECORD_BYTES = 16 * 1024 * 1024
 TOO_LARGE = "the record is over 16 MiB: split it, or send a reference to the data"
 PIECE = 64 * 1024
+BYTE_ORDER_MARK = "\ufeff"
 
 
 class Source:
     def __init__(self, text: TextIO, name: str) -> None:
         self.name = name
-        self.head = text.read(PIECE)
+        self.head = text.read(PIECE).removeprefix(BYTE_ORDER_MARK)
         self.read = text.read
         self._text = text
 
