@@ -50,6 +50,7 @@ def orders(shop):
             raise ValueError(MARKUP)
 
     orders.send_many(range(30), priority="high")
+    orders.send("fine")
     orders.send_many([MARKUP] * 2, properties={"note": MARKUP})
     shop.drain()
     return orders

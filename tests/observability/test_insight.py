@@ -4,7 +4,7 @@ import ferryq
 from ferryq import insight
 from ferryq.insight import Status, wording
 from ferryq.insight.waits import percentile
-from ferryq.storage import history
+from ferryq.storage import history, sampling
 from tests.support.waiting import wait_until
 
 
@@ -151,6 +151,30 @@ def test_the_timeline_recovers_depth_from_when_no_worker_ran(app, orders, advanc
     assert max(filter(None, timeline.messages_per_commit)) == 10
     with pytest.raises(ferryq.ConfigError, match="from a minute to a day"):
         insight.timeline(app, "orders", "2d")
+
+
+@pytest.mark.parametrize(
+    ("few", "action", "depths"),
+    [
+        (99, "stats", [0, 3, 0]),
+        (2, "stats", [0, 3, 0]),
+        (99, "retry_dead", [0, 3, 3]),
+        (99, "purge_dead", [0, 0, 0]),
+    ],
+)
+def test_dead_letters_add_no_depth_before_they_were_sent(
+    app, orders, advance, monkeypatch, few, action, depths
+):
+    monkeypatch.setattr(sampling, "FEW", few)
+    orders.send_many(["bad"] * 3)
+    advance(600)
+    app.drain()
+    advance(600)
+    getattr(orders, action)()
+
+    [normal] = insight.timeline(app, "orders", "1h").priorities
+
+    assert [normal.depth[-1 - minutes_ago] for minutes_ago in (30, 15, 5)] == depths
 
 
 def test_old_history_is_merged_by_the_minute_and_loses_nothing(app, advance, sql):

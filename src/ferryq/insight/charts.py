@@ -57,6 +57,7 @@ def timeline(app: App, queue: str, span: Duration = "1h") -> Timeline:
         periods = _Periods((now - length) // step * step, step, now)
         records = history.read(link, queue, periods.start)
         stored = sampling.arrivals(link, periods.start, step)
+        deaths = sampling.deaths(link, queue, periods.start)
 
     by_period: list[list[Activity]] = [[] for _ in range(periods.count)]
     for ended_at, activity in records:
@@ -66,6 +67,14 @@ def timeline(app: App, queue: str, span: Duration = "1h") -> Timeline:
     for name, level, period, messages in stored:
         if name == queue:
             arrived[level][min(period, periods.count - 1)] += messages
+    # Workers' records also count dead letters since retried or purged, which left no depth behind.
+    if deaths is None:
+        deaths = [
+            (level, at, it.dead) for at, did in records for level, it in did.priorities.items()
+        ]
+    died: defaultdict[int, list[float]] = defaultdict(periods.zeros)
+    for level, at, messages in deaths:
+        died[level][periods.of(at)] += messages
 
     def of_priority(level: int) -> PriorityTimeline:
         done, counts = [total.of(level) for total in totals], holds.by_priority[level]
@@ -73,7 +82,9 @@ def timeline(app: App, queue: str, span: Duration = "1h") -> Timeline:
         for second, count in (item for each in done for item in each.sent.items()):
             if second >= periods.start:
                 sent[periods.of(second)] += count
-        growth = [came - went - it.dead for came, went, it in zip(sent, handled, done, strict=True)]
+        growth = [
+            new - out - dead for new, out, dead in zip(sent, handled, died[level], strict=True)
+        ]
         depth = counts.ready + counts.delayed + counts.running
         earlier = accumulate((-grew for grew in reversed(growth[1:])), initial=float(depth))
         target = target_for(targets, level)

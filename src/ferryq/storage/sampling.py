@@ -33,6 +33,11 @@ SENT = """
     select queue, priority, round((sent_at - :since) / :step - 0.5), sum(coalesce(parts, 1))
     from ferryq_messages where {chosen} and sent_at >= :since group by 1, 2, 3
 """
+DIED = """
+    select priority, ready_at, coalesce(parts, 1) from ferryq_messages
+    where queue = :queue and state = 4 and state not in (0, 1) and ready_at >= :since
+    order by ready_at limit :few
+"""
 
 
 class Sample(NamedTuple):
@@ -90,6 +95,12 @@ def arrivals(link: Link, since: float, step: float) -> list[Arrivals]:
         seqs, scale = sample(link, recent, PROBES)
         rows = link.rows(SENT.format(chosen="seq in :seqs"), seqs=seqs, since=since, step=step)
     return [Arrivals(q, level, max(0, int(at)), int(n) * scale) for q, level, at, n in rows]
+
+
+def deaths(link: Link, queue: str, since: float) -> list[tuple[int, float, int]] | None:
+    """The priority, time and size of each recent dead letter still stored, if they are few."""
+    rows = link.rows(DIED, queue=queue, since=since, few=FEW)
+    return rows if len(rows) < FEW else None
 
 
 def _sent_since(link: Link, since: float) -> range:
