@@ -1,6 +1,7 @@
 """A message on its way in: its options, and the checks that make it a draft."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import NoneType
 from typing import Any, TypedDict, Unpack
 
 from msgspec.structs import replace
@@ -71,6 +72,8 @@ def with_options(draft: Draft, options: Mapping[str, Any]) -> Draft:
 
 
 def drafted(body: Any, options: Mapping[str, Any], shared: Draft = BLANK) -> Draft:
+    if type(body) is Outgoing:
+        raise InvalidMessage("Outgoing is for send_many; give send the body and its options")
     is_raw = isinstance(body, bodies.RAW)
     draft = replace(shared, body=bodies.raw(body) if is_raw else bodies.encode(body))
     if options:
@@ -89,7 +92,7 @@ def all_drafted(items: Iterable[Any], shared: Draft) -> Iterator[Draft]:
             "one id for all would make every message after the first a duplicate; "
             "give each its own with ferryq.Outgoing(body, id=...)"
         )
-    if isinstance(items, (str, Mapping, *bodies.RAW)):
+    if isinstance(items, (str, Mapping, int, float, NoneType, *bodies.RAW)):
         raise InvalidMessage(
             f"send_many takes an iterable of bodies, not one {type(items).__name__}; use send"
         )

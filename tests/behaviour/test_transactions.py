@@ -1,6 +1,7 @@
 """Sends inside a transaction: Ferryq's own, a handler's, or the caller's."""
 
 import asyncio
+import contextvars
 import sqlite3
 import sys
 from contextlib import closing, suppress
@@ -151,3 +152,33 @@ def test_tx_is_the_drivers_connection_and_fully_durable(app, orders, on_postgres
 def test_a_worker_cannot_run_inside_a_transaction(app):
     with app.transaction(), pytest.raises(ferryq.TransactionError, match="start it outside"):
         app.drain()
+
+
+def test_a_transaction_may_end_in_another_context_than_it_began_in(app, orders):
+    block = app.transaction()
+    tx = contextvars.copy_context().run(block.__enter__)
+    orders.send(1, tx=tx)
+    contextvars.copy_context().run(block.__exit__, None, None, None)
+    orders.handler()(lambda message: None)
+    assert app.drain().handled == 1
+
+
+@pytest.mark.needs("database")
+def test_the_tx_of_an_ended_transaction_is_refused(app, orders):
+    with app.transaction() as tx:
+        pass
+    with pytest.raises(ferryq.TransactionError, match="has ended"):
+        orders.send(1, tx=tx)
+
+
+@pytest.mark.needs("database")
+def test_a_handler_may_take_a_role_with_no_rights_on_the_queue(postgres_url):
+    app, roles = ferryq.App(postgres_url), []
+
+    @app.queue("orders", attempts=1).transacted()
+    def restricted(message, tx):
+        tx.execute("set local role pg_monitor")
+        roles.append(tx.execute("select current_user").fetchone()[0])
+
+    app.queue("orders").send(1)
+    assert (app.drain().handled, roles) == (1, ["pg_monitor"])

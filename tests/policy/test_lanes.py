@@ -18,6 +18,7 @@ class Row:
     priority: int
     tenant: str
     ready_at: float
+    parts: int | None = None
 
 
 class Backlog:

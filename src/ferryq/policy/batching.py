@@ -83,7 +83,7 @@ class Batching:
         self.singles_left = 0
         self._auto = AutoSize(min(rules.timeout, tightest_target or rules.timeout))
         self._cap: int | None = None
-        self._contended_until = 0.0
+        self._contended_until = self._each = 0.0
 
     @property
     def size(self) -> int:
@@ -106,6 +106,10 @@ class Batching:
         """Rule 4: whether one more batch would help."""
         return oldest_open_for is None or waiting >= self.limit or oldest_open_for > SLOW_BATCH
 
+    def is_slow(self, messages: int) -> bool:
+        """Rule 6: whether so many more would hold up the commit of urgent work before them."""
+        return messages * self._each > SLOW_BATCH
+
     def closes_early(
         self, elapsed: float, *, stopping: bool, overtaken: bool, writer_waiting: bool
     ) -> Closed | None:
@@ -127,6 +131,7 @@ class Batching:
 
     def committed(self, messages: int, handling: float, overhead: float) -> None:
         self.singles_left = max(0, self.singles_left - messages)
+        self._each = handling / messages
         if self.rules.batch == "auto":
             self._auto.committed(messages, handling, overhead)
         if self._cap is not None:

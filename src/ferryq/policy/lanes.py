@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, count, islice
+from math import ceil
 from operator import attrgetter
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -41,6 +42,7 @@ class Claimed(Protocol):
     priority: int
     tenant: str
     ready_at: float
+    parts: int | None
 
 
 C = TypeVar("C", bound=Claimed)
@@ -50,6 +52,11 @@ C = TypeVar("C", bound=Claimed)
 class Level:
     tenanted: bool = False
     ready_at: list[float] = field(default_factory=list)
+    last_ready_at: float | None = None
+    """That of the last message claimed, which stands in once the surveyed ones are gone."""
+
+    def waited(self, now: float) -> float:
+        return now - min(self.ready_at, default=self.last_ready_at or now)
 
 
 class Lanes:
@@ -62,6 +69,10 @@ class Lanes:
         self._positions: dict[int, int] = {}
         self._next_tenant: dict[int, str] = {}
         self._depth = 1
+        self._per_row = dict.fromkeys(BANDS, 1.0)
+        """Messages in each row of a band's last claim: a session is one row."""
+        self.strict = not (aging or weights)
+        """Whether a claim comes in order of priority."""
 
     def survey_depth(self, wanted: int) -> int:
         """How many messages of each priority the next survey should look at."""
@@ -91,7 +102,7 @@ class Lanes:
             if row.seq <= self._positions.get(row.priority, 0):
                 self._positions[row.priority] = row.seq - 1
             if self._shares:
-                self._shares.spend(band(row.priority), -1)
+                self._shares.spend(band(row.priority), -(row.parts or 1))
 
     def effective(self, priority: int, ready_at: float, now: float) -> int:
         """A priority, with the points gained by waiting."""
@@ -137,8 +148,12 @@ class Lanes:
         for priority, end in zip(counts, accumulate(counts.values()), strict=True):
             self._positions[priority] = rows[end - 1].seq
             del self.levels[priority].ready_at[: counts[priority]]
+            self.levels[priority].last_ready_at = rows[end - 1].ready_at
             if self._shares:
-                self._shares.spend(band(priority), counts[priority])
+                taken = rows[end - counts[priority] : end]
+                messages = sum(row.parts or 1 for row in taken)
+                self._shares.spend(band(priority), messages)
+                self._per_row[band(priority)] = messages / len(taken)
         if any(self.levels[take.priority].tenanted for take in takes):
             rows = _tenant_by_tenant(rows, takes)
         for priority, limit in {take.priority: take.limit for take in takes}.items():
@@ -149,16 +164,15 @@ class Lanes:
         if self._aging:
             rows.sort(key=lambda row: (-self.effective(row.priority, row.ready_at, now), row.seq))
         if self._shares and len(counts) > 1:
-            rows = _in_proportion(rows, self._shares)
+            rows = _in_proportion(rows, self._shares, self._per_row)
         return rows
 
-    @staticmethod
-    def _by_weight(shares: Shares[str], order: list[int], wanted: int) -> dict[int, int]:
+    def _by_weight(self, shares: Shares[str], order: list[int], wanted: int) -> dict[int, int]:
         leaders: dict[str, int] = {}
         for priority in order:
             leaders.setdefault(band(priority), priority)
         parts = shares.divide(wanted, list(leaders))
-        return {leaders[name]: part for name, part in parts.items() if part}
+        return {leaders[name]: ceil(n / self._per_row[name]) for name, n in parts.items() if n}
 
     def _by_age(self, order: list[int], wanted: int, now: float) -> Counter[int]:
         """Merge the surveyed heads, as far as it is certain what comes next."""
@@ -198,8 +212,8 @@ def _tenant_by_tenant(rows: list[C], takes: list[Take]) -> list[C]:
     return sorted(rows, key=lambda row: (-row.priority, next(turns[row.priority, row.tenant])))
 
 
-def _in_proportion(rows: list[C], shares: Shares[str]) -> list[C]:
+def _in_proportion(rows: list[C], shares: Shares[str], per_row: Mapping[str, float]) -> list[C]:
     """Mixed, so that the weights hold over any stretch of a long claim."""
-    steps = {name: 1 / shares.weight(name) for name in BANDS}
+    steps = {name: per_row[name] / shares.weight(name) for name in BANDS}
     turns = {name: count(step / 2, step) for name, step in steps.items()}
     return sorted(rows, key=lambda row: next(turns[band(row.priority)]))

@@ -172,13 +172,17 @@ def atomically(link: Link, terms: Terms = OWN) -> Iterator[None]:
 def lending(link: Link) -> Iterator[None]:
     """Make `link` the transaction that this thread's or task's sends join."""
     loan = Loan(link)
-    token = _loans.set((loan, *_loans.get()))
+    _loans.set((loan, *_open_loans()))
     try:
         yield
     finally:
-        # A task that was started inside keeps a copy of the context, and may outlive the loan.
+        # Copies of the context may outlive the loan, and a framework may end it in one of them.
         loan.open = False
-        _loans.reset(token)
+        _loans.set(_open_loans())
+
+
+def _open_loans() -> tuple[Loan, ...]:
+    return tuple(loan for loan in _loans.get() if loan.open)
 
 
 def schema() -> str:

@@ -15,7 +15,7 @@ WAITING = (State.READY, State.DELAYED, State.BLOCKED)
 REDRIVE = """
     update ferryq_messages set state = case when order_key is null then 0 else 3 end,
         attempts = 0, ready_at = :now, reason = null, traceback = null
-    where seq in :seqs and state + 0 = 4 returning parts, priority, order_key
+    where seq in :seqs and state + 0 = 4 returning parts, priority, order_key, extras
 """
 
 
@@ -58,9 +58,11 @@ def redrive(link: Link, declarations: Declarations, queue: str, ids: Iterable[st
             count += _route_again(link, declarations, queue, seqs)
             continue
         rows = link.rows(REDRIVE, seqs=seqs, now=link.database.now())
-        link.rings.update(Ring("ready", queue, priority) for _, priority, _ in rows)
-        order_keys.touch(link, [(queue, key) for _, _, key in rows])
-        count += sum(parts or 1 for parts, _, _ in rows)
+        order_keys.touch(link, [(queue, key) for _, _, key, _ in rows])
+        for parts, priority, _, extras in rows:
+            link.rings.add(Ring("ready", queue, priority))
+            replies.forget(link, Extras.salvage(extras).reply_to)
+            count += parts or 1
     return count
 
 

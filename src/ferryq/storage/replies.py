@@ -33,7 +33,7 @@ def store(link: Link, replies: list[Reply]) -> None:
 
 
 def forget(link: Link, token: str | None) -> None:
-    """A request that reuses an id after its window must not find the earlier reply."""
+    """A request that is redriven, or reuses an id, must not find the earlier reply."""
     if token:
         link.run("delete from ferryq_replies where token = :token", token=token)
 

@@ -18,13 +18,14 @@ from ferryq.errors import StorageError
 from ferryq.policy.lanes import Head, Take
 from ferryq.policy.retry import RUNNING_ALONE
 from ferryq.policy.sizing import MOST_AHEAD
-from ferryq.storage import order_keys, replies, settlement, upkeep
+from ferryq.storage import counting, order_keys, replies, settlement, upkeep
 from ferryq.storage.database import Database
 from ferryq.storage.link import WORKERS, Busy, Claim, ClaimLost, Kinds, Link, Terms
 from ferryq.storage.rings import Bell, Ring
 from ferryq.storage.rows import Reply, Row, Setback
 
 CLAIMS_PER_WORKER = 2**32
+AGED_TENANTS = 200
 UNSYNCED = Terms(by_worker=True, durable=False)
 
 NEXT_TENANT = """(
@@ -163,6 +164,14 @@ class Source:
         with self.database.link() as link:
             params = {"priority": priority, "first": first, "most": most, "kinds": kinds}
             return [name for (name,) in link.rows(sql, queue=queue, **params)]
+
+    def oldest(self, queue: str, priority: int) -> float | None:
+        """When the longest-waiting of the tenants' first messages became ready."""
+        with self.database.link() as link:
+            since: float | None = link.value(
+                counting.OLDEST_OF_TENANTS, queue=queue, level=priority, most=AGED_TENANTS
+            )
+        return since
 
     def claim(
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool

@@ -59,7 +59,7 @@ class Agenda:
     def demand(self, busy: int) -> Demand:
         now, feeds = self._desk.database.now(), [self.active[name] for name in self.tops]
         waits = [
-            (now - min(level.ready_at, default=now), target_for(feed.queue.targets, priority))
+            (level.waited(now), target_for(feed.queue.targets, priority))
             for feed in feeds
             for priority, level in feed.lanes.levels.items()
         ]

@@ -135,7 +135,9 @@ class Chores:
             else:
                 self._due[queue] = due
         if moments_ahead := [*self._due.values(), *self._ticks.values()]:
-            desk.wake_in(max(0.001, min(moments_ahead) - self._database.now()) + desk.writer_taken)
+            left = min(moments_ahead) - self._database.now()
+            if left > 0 or desk.may_write():  # else the end of the open batch wakes the loop
+                desk.wake_in(max(0.001, left))
         if self._sweep_at is not None and not desk.writer_taken:
             self._sweep()
         if monotonic() >= self._history_at and not desk.writer_taken:

@@ -41,7 +41,7 @@ class Deliveries:
         except Unfit:
             raise
         except Exception as error:
-            raise Unfit(f"the body is not valid: {error}") from error
+            raise Unfit(f"the body is not valid: {str(error) or type(error).__name__}") from error
 
     def _member(self, member: Row, session: Row, handling: Handling) -> Call:
         if not (handler := self.by_kind.get(member.kind, self.fallback)):

@@ -2,7 +2,9 @@
 
 import logging
 import random
+import sysconfig
 import traceback
+from pathlib import Path
 
 from ferryq.durations import seconds
 from ferryq.errors import FerryqError, Reject, Retry
@@ -37,15 +39,12 @@ def setback(queue: str, row: Row, error: BaseException, retries: Retries) -> Set
     trace = None if isinstance(error, Unfit | Retry) else _traceback(error)
     if verdict.charged or verdict.delay is None:
         # An error's text often quotes the body, so it is stored but not logged.
-        log.warning(
-            "%s: message %r %s on attempt %d (%s%s)",
-            queue,
-            row.id,
-            "is a dead letter" if verdict.delay is None else "failed",
-            row.attempts + 1,
-            "not fit to handle" if isinstance(error, Unfit) else type(error).__name__,
-            _place(error) if trace else "",
-        )
+        cause = f"{type(error).__name__}{_place(error)}"
+        if isinstance(error, Unfit):
+            cause = reason.partition(":")[0]
+        outcome = "is a dead letter after" if verdict.delay is None else "failed on"
+        attempt = row.attempts + verdict.charged
+        log.warning("%s: message %r %s attempt %d (%s)", queue, row.id, outcome, attempt, cause)
     return Setback(row, verdict.charged, verdict.delay, _storable(reason[:LONGEST_REASON]), trace)
 
 
@@ -83,8 +82,11 @@ def _traceback(error: BaseException) -> str:
 
 
 def _place(error: BaseException) -> str:
-    frames = list(traceback.walk_tb(error.__traceback__))
-    return "".join(f" at {frame.f_code.co_filename}:{line}" for frame, line in frames[-1:])
+    """The last line that ran in the user's own code, as far as that can be told."""
+    libraries = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("purelib", "stdlib")))
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    own = [place for place in places if not place[0].startswith(libraries)]
+    return "".join(f" at {file}:{line}" for file, line in (own or places)[-1:])
 
 
 def _storable(text: str) -> str:

@@ -14,7 +14,7 @@ from ferryq.policy.ordering import Rank
 from ferryq.policy.retry import REPEAT_SUSPECT
 from ferryq.policy.sizing import Pace
 from ferryq.storage.order_keys import Successor
-from ferryq.storage.rows import Row, Setback
+from ferryq.storage.rows import Row, Setback, weight
 from ferryq.storage.settlement import WORKER_DIED
 from ferryq.worker import failures
 from ferryq.worker.delivery import Deliveries
@@ -145,6 +145,9 @@ class Feed:
         self._surveyed_at, self.unsure = monotonic(), False
         self._survey_costs.append(self._surveyed_at - started)
         self.lanes.surveyed(head for head in heads if head.priority in self.allowed)
+        for priority, level in self.lanes.levels.items() if self.queue.aging else ():
+            if level.tenanted and (since := self.desk.source.oldest(self.name, priority)):
+                level.ready_at = [since] * len(level.ready_at)
         if self.queue.targets:
             now = self.desk.database.now()
             for priority, level in self.lanes.levels.items():
@@ -164,8 +167,8 @@ class Feed:
     def ahead(self, slots: int) -> int:
         return min(self.pace.ahead(slots), self.desk.source.most_ahead(self.name))
 
-    def fill(self, wanted: int, above: float, room: int) -> int:
-        """Claim up to `wanted` more rows, each more urgent than `above`. Gives how many."""
+    def fill(self, wanted: int, above: float, room: int, rival: float = float("-inf")) -> int:
+        """Claim up to `wanted` rows, more urgent than `above` and no less so than `rival`."""
         if not self.desk.may_write():
             return 0
         self.desk.settle()
@@ -175,14 +178,13 @@ class Feed:
         started = monotonic()
         rows: list[Row] = []
         try:
-            self._claim_into(rows, granted, above, room)
-            if rows and self._can_follow(rows, wanted):
-                rows += self._successors(rows, wanted - len(rows), room)
+            self._claim_into(rows, granted, max(above, rival - 1), room)
+            self._follow_keys(rows, wanted, room)
         except BaseException:
             self.release(rows)
             raise
         if above == float("-inf"):
-            self.backlog_at = rows[-1].priority if len(rows) == wanted else None
+            self.backlog_at = rows[-1].priority if len(rows) >= wanted else None
         if rows:
             self.mean_size = sum(map(len, map(attrgetter("body"), rows))) // len(rows)
             self._filled_at = monotonic()
@@ -192,7 +194,7 @@ class Feed:
             self.buffer.extend(fit)
         if self.permits:
             self.permits.adjust(granted, rows)
-        return len(rows)
+        return weight(rows)
 
     def _claim_into(self, rows: list[Row], wanted: int, above: float, room: int) -> None:
         source, lanes = self.desk.source, self.lanes
@@ -216,22 +218,35 @@ class Feed:
                 room -= sum(len(row.body) for row in got)
         self.unsure |= room <= 0 or not (surveyed or lanes.levels)
 
+    def _follow_keys(self, rows: list[Row], wanted: int, room: int) -> None:
+        """Add the later messages of the rows' order keys, ahead of any that are less urgent."""
+        if not any(map(attrgetter("order_key"), rows)):
+            return
+        lowest = rows[-1].priority
+        urgent = [row for row in rows if row.priority > lowest] if self.lanes.strict else []
+        end = len(urgent)
+        if self._can_follow(urgent, wanted):
+            rows[end:end] = self._successors(urgent, wanted - end, room, above=lowest)
+        elif not self.lanes.levels and self._can_follow(rows, wanted):
+            rows += self._successors(rows, wanted - len(rows), room, above=float("-inf"))
+
     def _can_follow(self, rows: list[Row], wanted: int) -> bool:
         """Later messages of an order key may share a batch only if batches run one at a time."""
         return (
             2 * len(rows) <= wanted
             and self.only_batches
             and (self.desk.database.single_writer or not self.batching.rules.concurrent)
-            and not (self.permits or self.lanes.levels or any(row.suspicion for row in rows))
+            and not (self.permits or any(row.suspicion for row in rows))
             and any(row.order_key for row in rows)
         )
 
-    def _successors(self, rows: list[Row], wanted: int, room: int) -> list[Row]:
+    def _successors(self, rows: list[Row], wanted: int, room: int, above: float) -> list[Row]:
         heads, now = [row for row in rows if row.order_key], self.desk.database.now()
 
         def may_follow(row: Successor) -> bool:
             return (
                 row.priority in self.allowed
+                and row.priority > above
                 and (self._kinds is None or row.kind in self._kinds)
                 and row.ready_at <= now
                 and not row.suspicion

@@ -93,6 +93,8 @@ class PlainRun(Run):
                 if timeout := calls[0][0].timeout:
                     self._timed = row, timeout, monotonic() + timeout
                 yield row, calls
+            if row.order_key and (then := self.feed.next_row()) and then.priority < row.priority:
+                break  # settling frees its key, whose next message may be the more urgent
             if monotonic() >= next_look:
                 desk.hear()
                 next_look = monotonic() + LOOK_AROUND_EVERY

@@ -7,6 +7,7 @@ from ferryq.policy import preemption
 from ferryq.policy.batching import SLOW_BATCH, Batching
 from ferryq.policy.ordering import QueueOrder, Rank
 from ferryq.policy.scaling import Scaler
+from ferryq.storage.rows import weight
 from ferryq.worker.agenda import Agenda
 from ferryq.worker.desk import Desk
 from ferryq.worker.feed import Feed
@@ -142,7 +143,7 @@ class Pool:
         """Claim what the feed needs to start. Tells whether urgent work had arrived."""
         urgent = any(map(feed.overtaken, feed.buffer.copy())) if feed.urgent else False
         if urgent or above != ANY_URGENCY:
-            self._order.served(feed.name, -len(feed.buffer))
+            self._order.served(feed.name, -weight(list(feed.buffer.copy())))
             feed.flush()
             feed.pace.interrupted()
         urgent = urgent or self._overtakes_a_batch(feed)
@@ -152,9 +153,17 @@ class Pool:
         enough = feed.batching.limit if feed.has_batches else free
         wanted = self._order.portion(feed.name, feed.appetite(free, self.size), enough, contenders)
         if len(feed.buffer) < min(wanted, enough) and feed.lanes.levels:
-            claimed = feed.fill(wanted - len(feed.buffer), above, self._room())
+            claimed = feed.fill(
+                wanted - len(feed.buffer), above, self._room(), self._rival(feed, contenders)
+            )
             self._order.served(feed.name, claimed)
         return urgent
+
+    def _rival(self, feed: Feed, contenders: list[str]) -> float:
+        """The urgency of the queue that is next in turn, where priority decides the turns."""
+        if self._order.binding or self.plan.band_weights or feed.name == contenders[-1]:
+            return ANY_URGENCY
+        return self.agenda.tops.get(contenders[contenders.index(feed.name) + 1], ANY_URGENCY)
 
     def _overtakes_a_batch(self, feed: Feed) -> bool:
         rows = (row for run in self.batches if run.feed is feed for row in run.rows)

@@ -10,6 +10,7 @@ from time import monotonic, sleep
 
 from ferryq.errors import Reject, Retry, StorageError
 from ferryq.policy.batching import Abort, Closed
+from ferryq.policy.priority import band
 from ferryq.storage.link import Busy, ClaimLost, Trouble
 from ferryq.storage.rows import Row, Setback, weight
 from ferryq.worker.batch import Batch
@@ -60,10 +61,16 @@ class TransactedRun(Run):
         feed = self.feed
         rows: list[Row] = []
         self._limit = room = feed.batching.limit
+
+        def delays(row: Row, first: Row) -> bool:
+            slow = feed.lanes.strict and feed.batching.is_slow(min(room, len(feed.buffer) + 1))
+            return slow and band(row.priority) != band(first.priority)
+
         with feed.taking, suppress(IndexError):
             while room > 0:
                 row = feed.buffer.popleft()
-                if not feed.only_batches and feed.deliveries.handler(row).rules is None:
+                plain = not feed.only_batches and feed.deliveries.handler(row).rules is None
+                if plain or (rows and row.priority < rows[0].priority and delays(row, rows[0])):
                     feed.buffer.appendleft(row)
                     break
                 rows.append(row)

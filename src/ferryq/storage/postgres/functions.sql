@@ -71,6 +71,7 @@ language plpgsql {settings} as $$
 declare
     deleted integer;
 begin
+    set local role to default; -- a handler may have taken another, for row-level security
     -- Adding zero keeps the planner on the primary key.
     delete from ferryq_messages where seq = any(seqs) and claim + 0 = any(claims);
     get diagnostics deleted = row_count;
