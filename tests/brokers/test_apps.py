@@ -195,6 +195,17 @@ def test_the_outbox_outlasts_a_broker_that_cannot_take_it(shop, broker, caplog):
 
 
 @on_rabbitmq
+def test_a_drain_relays_all_that_its_handlers_sent(shop, monkeypatch):
+    monkeypatch.setattr(outbox, "STEP", 2)
+    mail = shop.app.queue(f"{shop.orders.name}-mail")
+    shop.app.provision()
+    shop.orders.transacted()(lambda message, tx: mail.send_many(range(100)).sent)
+    shop.orders.send(1)
+    shop.app.drain()
+    assert (shop.rows, mail.stats().ready) == (0, 100)
+
+
+@on_rabbitmq
 def test_a_relay_that_dies_after_publishing_doubles_nothing(shop, python):
     code = f"""
         import os, ferryq
@@ -220,6 +231,16 @@ def test_other_producers_messages_are_handled_as_they_are(shop, send_as_other_pr
     shop.orders.handler()(lambda message: seen.update({message.priority: message.body}))
     shop.app.drain()
     assert seen == {0: "plain text", 10: {"item": "tea"}, 50: 3}
+
+
+@on_rabbitmq
+def test_another_producers_long_integer_stays_a_number(shop, send_as_other_producer):
+    shop.app.queue(shop.orders.name, priority_rules={"amount > 100": 50})
+    send_as_other_producer("1", None, {"amount": 2**40})
+    seen = []
+    shop.orders.handler()(lambda message: seen.append((message.priority, message.properties)))
+    shop.app.drain()
+    assert seen == [(50, {"amount": 2**40})]
 
 
 @on_rabbitmq

@@ -4,11 +4,12 @@ from contextlib import closing
 import pika
 import pytest
 
+import ferryq
 from ferryq.brokers import open_broker
 from ferryq.brokers.layout import QueueLayout
 from ferryq.errors import StorageError, Unavailable
 from tests.brokers.helpers import Inbox, bodies, envelopes
-from tests.support.rabbitmq import PASSWORD, RabbitMQ
+from tests.support.rabbitmq import PASSWORD, USER, RabbitMQ
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
@@ -77,3 +78,36 @@ def test_a_consumer_resumes_after_the_servers_consumer_timeout(rabbitmq):
             held, again = inbox.take(1) + inbox.take(1)
     assert again.redelivered
     assert again.envelope == held.envelope
+
+
+def test_a_body_over_the_servers_limit_blocks_nothing(rabbitmq, shop):
+    limit = "application:set_env(rabbit, max_message_size, {})."
+    rabbitmq.control("eval", limit.format(1000))
+    try:
+        shop.app.close()  # A channel reads the limit when it opens.
+        with pytest.raises(ferryq.InvalidMessage, match="max_message_size of 1,000"):
+            shop.orders.send("x" * 2000)
+        shop.orders.send_many(["before", "x" * 2000, "after"])
+    finally:
+        rabbitmq.control("eval", limit.format(2**27))
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert shop.sales == ["before", "after"]
+    [letter] = shop.orders.dead_letters()
+    assert "max_message_size" in letter.reason
+
+
+def test_a_drain_that_may_not_relay_says_so(rabbitmq, shop):
+    @shop.orders.transacted()
+    def follow_up(message, tx):
+        shop.orders.send("next")
+
+    shop.orders.send("first")
+    rabbitmq.control("set_permissions", USER, ".*", "^$", ".*")
+    try:
+        shop.app.close()  # A channel remembers what it was allowed.
+        with pytest.raises(StorageError, match="ACCESS_REFUSED"):
+            shop.app.drain()
+    finally:
+        rabbitmq.control("set_permissions", USER, ".*", ".*", ".*")
+    assert shop.rows == 1

@@ -129,3 +129,14 @@ def test_the_priority_queue_example_needs_only_the_broker_setting(
     handled = [line.split(" priority ")[0] for line in caplog.messages if " handled: " in line]
     assert handled[:10] == ["highPriority handled: High"] * 10
     assert handled.count("lowPriority handled: Low") >= 10
+
+
+def test_a_filter_on_a_property_that_rules_cannot_see_loses_nothing(open_app, scratch_name):
+    app, seen = open_app(), []
+    topic = app.topic(scratch_name)
+    topic.subscription("tagged", "EXISTS(tags)").handler()(lambda it: seen.append(it.body))
+    app.provision()
+    topic.send("list", properties={"tags": ["new"]})
+    topic.send("text", properties={"tags": "new"})
+    app.drain()
+    assert sorted(seen) == ["list", "text"]

@@ -60,6 +60,7 @@ def test_a_missing_sdk_gives_the_install_command(setting, module, extra):
         f"amqp://user:{SECRET}@127.0.0.1/?heartbeat=often",
         f"Endpoint=sb://127.0.0.1;SharedAccessKey={SECRET}",
         f"Endpoint=sb://127.0.0.1;{SECRET}",
+        f"{SERVICEBUS.format(port=1)};EntityPath=orders",
     ],
 )
 def test_a_bad_setting_is_refused_without_being_shown(setting):

@@ -89,7 +89,19 @@ def as_json_value(value: Any) -> Any:
         return {str(as_json_value(name)): as_json_value(item) for name, item in value.items()}
     if isinstance(value, list):
         return [as_json_value(item) for item in value]
-    return msgspec.to_builtins(value, enc_hook=str)
+    # pika has its own subclass of int for 64-bit fields.
+    return msgspec.to_builtins(value, enc_hook=int if isinstance(value, int) else str)
+
+
+def scalars(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Those properties that AMQP can carry as they are, and a broker's rules can therefore see."""
+    return {name: value for name, value in properties.items() if _is_scalar(value)}
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**63
+    return value is None or isinstance(value, str | float)
 
 
 def _as_json_body(body: bytes, content_type: str | None) -> bytes | None:

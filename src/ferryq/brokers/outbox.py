@@ -8,7 +8,7 @@ relay that is repeated publishes the same token. A relay leases the head of a li
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ferryq.brokers import packing, receipts
 from ferryq.brokers.base import Broker
 from ferryq.brokers.declared import OUTBOX, layout_of
 from ferryq.brokers.envelope import STAMP, Envelope, from_stamp
-from ferryq.errors import FerryqError, InvalidMessage, StorageError
+from ferryq.errors import CommitUnknown, FerryqError, InvalidMessage, StorageError, Unavailable
 from ferryq.limits import MIB
 from ferryq.policy.priority import HIGHEST
 from ferryq.storage import browsing, settlement
@@ -43,6 +43,7 @@ HEAD_OF_LINE = f"""
     select seq, ready_at, length(body) + length(extras) from {WAITING}
     and priority = :priority and tenant = :name order by seq limit :most
 """
+SENT_BY = f"select 1 from {WAITING} and sent_at <= :moment limit 1"
 LEASE_ROWS = "update ferryq_messages set ready_at = :until where seq in :seqs"
 # SQLite reuses keys, so the lease must prove that these are still the same rows.
 DELETE_ROWS = "delete from ferryq_messages where seq in :seqs and ready_at = :until"
@@ -79,18 +80,24 @@ class Lease(NamedTuple):
 class Relay:
     def __init__(self, database: Database, catalog: Catalog, broker: Broker) -> None:
         self._database, self._catalog, self._broker = database, catalog, broker
+        self.refusals: dict[str, FerryqError] = {}
+        """For each destination, why its last relay failed, if waiting will not mend that."""
 
     def step(self) -> int:
         """Relay some messages, the most urgent first, and count them.
 
         Those that fail stay leased, and so are tried again later.
         """
-        lease, failure = self._lease(), None
+        lease = self._lease()
+        failure: FerryqError | None = None
         for name, group in groupby(lease.rows, attrgetter("tenant")):
+            self.refusals.pop(name, None)
             try:
                 self._relay(name, list(group), lease)
-            except FerryqError as error:
+            except (Unavailable, CommitUnknown) as error:
                 failure = error
+            except FerryqError as error:
+                failure = self.refusals[name] = error
         if failure:
             raise failure
         return len(lease.rows)
@@ -150,11 +157,23 @@ class Relay:
 class RelayThread(threading.Thread):
     """A worker's relay. It waits for the broker so that the handlers need not."""
 
-    def __init__(self, step: Callable[[], int]) -> None:
+    def __init__(self, relay: Relay) -> None:
         super().__init__(name="ferryq relay", daemon=True)
-        self._step = step
+        self._relay = relay
+        self._stepping = False
         self._wanted = threading.Event()
         self._stopping = False
+
+    def owes(self, link: Link, served: Iterable[str], last_settled: float) -> bool:
+        """Whether a drain must wait: for messages to its own queues, or those its handlers sent."""
+        for name in served:
+            if counts(link, name):
+                if refusal := self._relay.refusals.get(name):
+                    raise refusal
+                self.wake()
+                return True
+        busy = self._wanted.is_set() or self._stepping
+        return busy and bool(link.rows(SENT_BY, outbox=OUTBOX, moment=last_settled))
 
     def wake(self) -> None:
         self._wanted.set()
@@ -169,10 +188,12 @@ class RelayThread(threading.Thread):
         last = False
         while not last:
             self._wanted.wait()
+            self._stepping = True
             self._wanted.clear()
             last = self._stopping
             try:
-                while self._step() and not self._stopping:
+                while self._relay.step() and not self._stopping:
                     pass
             except FerryqError as error:
                 log.warning("messages wait in the outbox: %s", error)
+            self._stepping = False

@@ -40,7 +40,8 @@ class BrokerSource(Source):
         self._broker, self._catalog = broker, Catalog()
         self._declarations = Declarations(-1, {})
         self._arrivals = Arrivals()
-        self._relay = outbox.RelayThread(outbox.Relay(database, self._catalog, broker).step)
+        self._relay = outbox.RelayThread(outbox.Relay(database, self._catalog, broker))
+        self._last_settled = 0.0
         self._inboxes: dict[str, Inbox] = {}
         self._parked_levels: dict[str, set[int]] = {}
         self._checkpointed: dict[int, Row] = {}
@@ -124,8 +125,7 @@ class BrokerSource(Source):
     def exhausted(self) -> bool:
         with self.database.link() as link:
             senders = {self._declarations[queue].topic or queue for queue in self.interests}
-            if any(outbox.counts(link, name) for name in senders):
-                self._relay.wake()
+            if self._relay.owes(link, senders, self._last_settled):
                 return False
         inboxes = self._inboxes.values()
         return all(inbox.exhausted(self._broker.depth(inbox.layout)) for inbox in inboxes)
@@ -242,10 +242,12 @@ class BrokerSource(Source):
             replies.store(link, answers)
 
     def confirm(self, queue: str, rows: list[Row]) -> None:
+        self._last_settled = self.database.now()
         if inbox := self._inboxes.get(queue):
             inbox.complete(inbox.out(rows))
 
     def settle(self, outcomes: Mapping[str, Outcomes]) -> None:
+        self._last_settled = self.database.now()
         with self._settling:
             if stored := {q: it for q, each in outcomes.items() if (it := self._stored_part(each))}:
                 super().settle(stored)

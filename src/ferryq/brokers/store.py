@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ferryq.brokers import outbox, packing
 from ferryq.brokers.base import Broker, NotProvisioned
 from ferryq.brokers.declared import fingerprint, is_carried, layout_of, own_layout
+from ferryq.brokers.envelope import scalars
 from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.source import BrokerSource
 from ferryq.errors import FerryqError
@@ -169,6 +170,10 @@ class BrokerStore(Store):
             return False
         if any(declarations[queue].priority_rules for queue in matches):
             self.require("priority_rules on a subscription")
+        # A rule that tests a list or an object would not see it on the broker.
+        visible = scalars(Extras.unpack(draft.extras).properties)
+        if declarations.subscriptions[name].match(visible, draft.kind, draft.id) != matches:
+            return False
         return self._has_current_rules(declarations, name)
 
     def _has_current_rules(self, declarations: Declarations, topic: str) -> bool:

@@ -1,5 +1,6 @@
 """Publishing with confirms: many threads' messages are in flight on one channel at once."""
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,14 +13,16 @@ from pika.spec import Basic
 
 from ferryq.brokers.base import not_provisioned
 from ferryq.brokers.rabbitmq.connection import Connection, fail, succeed, translate
-from ferryq.errors import CommitUnknown, StorageError, Unavailable
+from ferryq.errors import CommitUnknown, InvalidMessage, StorageError, Unavailable
 
 Addressed = tuple[str, BasicProperties, bytes]
+TOO_LARGE = re.compile(r"message size \d+ is larger than .*max size (\d+)")
 
 
 @dataclass(eq=False)
 class _Publication:
     queues: set[str]
+    largest: int
     unconfirmed: int
     answer: Future[None]
 
@@ -49,17 +52,31 @@ class Publisher:
 
         def on_close(error: Exception) -> None:
             self._failure = translate(error)
+            if limit := TOO_LARGE.search(str(error)):
+                self._refuse_over(int(limit[1]))
             fail(answer, self._failure)
             for publication in set(self._unconfirmed.values()):
                 fail(publication.answer, self._failure)
 
         self.connection.open_channel(on_open, on_close)
 
+    def _refuse_over(self, limit: int) -> None:
+        """The server closes the whole channel, so other threads' messages must be tried again."""
+        self._failure = Unavailable("RabbitMQ refused another message on the channel: try again")
+        for publication in set(self._unconfirmed.values()):
+            if publication.largest > limit:
+                reason = (
+                    f"a body of {publication.largest:,} bytes is over RabbitMQ's max_message_size "
+                    f"of {limit:,}: raise that, or store the content elsewhere and send a reference"
+                )
+                fail(publication.answer, InvalidMessage(reason))
+
     def _write(self, messages: Sequence[Addressed], answer: Future[None]) -> None:
         if self._failure:
             fail(answer, self._failure)
             return
-        publication = _Publication({queue for queue, _, _ in messages}, len(messages), answer)
+        queues, _, bodies = zip(*messages, strict=True)
+        publication = _Publication(set(queues), max(map(len, bodies)), len(messages), answer)
         for queue, properties, body in messages:
             self._channel.basic_publish("", queue, body, properties, mandatory=True)
             self._published += 1

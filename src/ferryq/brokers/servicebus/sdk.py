@@ -21,6 +21,11 @@ def messaging_client(setting: str | ServiceBus) -> ServiceBusClient:
     """It holds no connection: each sender and receiver opens its own."""
     if isinstance(setting, ServiceBus):
         return ServiceBusClient(setting.namespace, setting.credential, **_NO_RETRIES)
+    if ";entitypath=" in f";{setting}".lower():
+        raise ConfigError(
+            "the Service Bus connection string has an EntityPath, but Ferryq uses an entity for "
+            "each priority level: use a connection string of the whole namespace"
+        )
     try:
         return ServiceBusClient.from_connection_string(setting, **_NO_RETRIES)
     except ValueError:

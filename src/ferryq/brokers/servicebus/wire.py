@@ -13,6 +13,7 @@ from ferryq.brokers.envelope import (
     as_json_value,
     from_other_producer,
     from_stamp,
+    scalars,
 )
 from ferryq.errors import InvalidMessage
 
@@ -27,13 +28,13 @@ def encode(envelope: Envelope, level: str) -> ServiceBusMessage:
             f"and this one has {len(envelope.id)}: shorten it"
         )
     # The stamp has every property. These copies are for rules, and for other consumers.
-    scalars = {name: value for name, value in envelope.properties.items() if _is_scalar(value)}
+    copies = scalars(envelope.properties)
     return ServiceBusMessage(
         envelope.body,
         message_id=envelope.id,
         subject=envelope.kind,
         content_type=envelope.content_type,
-        application_properties={**scalars, LEVEL: level, STAMP: envelope.stamp()},  # type: ignore[dict-item]
+        application_properties={**copies, LEVEL: level, STAMP: envelope.stamp()},  # type: ignore[dict-item]
     )
 
 
@@ -53,12 +54,6 @@ def decode(message: ServiceBusReceivedMessage, entity: str) -> Envelope:
         content_type=message.content_type,
         sent_at=enqueued or time.time(),
     )
-
-
-def _is_scalar(value: object) -> bool:
-    if isinstance(value, int):
-        return -(2**63) <= value < 2**63
-    return value is None or isinstance(value, str | float)
 
 
 def _body_of(message: ServiceBusReceivedMessage) -> bytes:
