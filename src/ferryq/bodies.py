@@ -64,6 +64,8 @@ def decoder(body_type: Any) -> Decode:
     """Turns JSON into a validated `body_type`, accepting numbers that are written as text."""
     if body_type is Any:
         return decode
+    if body_type is bytes:
+        return bytes
     if hasattr(body_type, "model_validate_json"):
         validate: Decode = body_type.model_validate_json
         return validate

@@ -56,7 +56,7 @@ class Registration:
         """With the settings file's `overrides`, and annotations that can by now be resolved."""
         body_type = _body_type(self.annotation(0))
         try:
-            decode = bodies.decoder(Any if body_type is bytes else body_type)
+            decode = bodies.decoder(body_type)
         except (TypeError, NameError) as error:
             raise ConfigError(f"{body_type} cannot be a body's type: {error}") from None
         options = self.options | {name: overrides[name] for name in overrides.keys() & BATCHING}
@@ -65,7 +65,6 @@ class Registration:
             self.function,
             self.form,
             decode,
-            wants_bytes=body_type is bytes,
             timeout=options.get("timeout"),
             rules=Rules(**options) if transacted else None,
             scope=_scope(self.annotation(1)) if transacted else None,

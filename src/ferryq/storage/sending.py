@@ -15,6 +15,7 @@ from ferryq.storage.rows import Draft, Extras, State, derived_id, unpack_parts
 
 UNMATCHED = "no subscription matched"
 AS_GIVEN = ("kind", "extras", "id", "order_key", "parts")
+_options = attrgetter(*AS_GIVEN, "tenant", "delay")
 READY, DELAYED, BLOCKED = State.READY.value, State.DELAYED.value, State.BLOCKED.value
 
 
@@ -35,14 +36,13 @@ def write_one(
     """Store a draft and give its id. If `checked`, None means that the declarations were old."""
     now, priority = link.database.now(), routing.priority_of(declarations, queue, draft)
     values = {"queue": queue, "priority": priority, "sent_at": now, "ready_at": now}
-    values["body"] = draft.body
-    for name in (*AS_GIVEN, "tenant"):
-        if (value := getattr(draft, name)) is not None:
-            values[name] = value
-    if draft.ttl is not None:
-        values["expires_at"] = now + draft.ttl
-    if state := _state(draft):
-        values.update(state=state, ready_at=now + (draft.delay or 0))
+    values["body"], state = draft.body, READY
+    if any(_options(draft)) or draft.ttl is not None:
+        values |= {name: getattr(draft, name) for name in (*AS_GIVEN, "tenant")}
+        values["expires_at"] = None if draft.ttl is None else now + draft.ttl
+        state = _state(draft)
+        values |= {"state": state, "ready_at": now + (draft.delay or 0)}
+        values = {name: value for name, value in values.items() if value is not None}
     ring = Ring("waiting", queue) if state else Ring("ready", queue, priority)
     seq = link.insert_one(values, declarations.revision if checked else None, ring)
     if draft.order_key:

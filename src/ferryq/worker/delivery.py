@@ -36,7 +36,8 @@ class Deliveries:
         try:
             if row.parts is None:
                 handler = self.by_kind.get(row.kind) or self.by_kind[None]
-                return [(handler, Message(_body(handler, row), row, row, handling))]
+                body = handler.decode(row.body) if row.extras is None else _body(handler, row)
+                return [(handler, Message(body, row, row, handling))]
             return [self._member(member, row, handling) for member in row.members()]
         except Unfit:
             raise
@@ -53,8 +54,6 @@ class Deliveries:
 
 
 def _body(handler: Handler, row: Row) -> Any:
-    if handler.wants_bytes:
-        return row.body
     if row.extras is not None and Extras.unpack(row.extras).raw and handler.decode is bodies.decode:
         return row.body
     return handler.decode(row.body)

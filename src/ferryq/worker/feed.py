@@ -161,7 +161,9 @@ class Feed:
         if self.permits:
             return starting
         if self.only_batches:
-            return starting * (1 + self.ahead(1) // starting)
+            # Where claims overlap with batches, a longer one keeps nothing urgent waiting.
+            reach = 1 if self.desk.database.single_writer else 4
+            return starting * (1 + self.ahead(reach) // starting)
         return max(starting, free_slots + self.ahead(slots))
 
     def ahead(self, slots: int) -> int:

@@ -40,7 +40,6 @@ class Handler:
     function: Callable[..., Any]
     form: Form
     decode: Decode
-    wants_bytes: bool = False
     timeout: float | None = None
     rules: Rules | None = None
     """Set for a transacted handler, and only then."""

@@ -90,6 +90,8 @@ class TransactedRun(Run):
                 rows = list(self._replays.popleft())
             else:
                 rows = self._take() if committed and self._may_go_on() else []
+                if rows and not (self.feed.buffer or self.desk.database.single_writer):
+                    self.desk.wake()  # to claim ahead
 
     def _may_go_on(self) -> bool:
         desk, feed = self.desk, self.feed
@@ -146,7 +148,9 @@ class TransactedRun(Run):
             feed.batching.committed(count, batch.handling_time, overhead)
             feed.pace.observe(count, elapsed)
             now = self.desk.database.now()
-            self.desk.later(partial(self.desk.meter.committed, feed.name, rows, closed, now))
+            self.desk.errands.append(
+                partial(self.desk.meter.committed, feed.name, rows, closed, now)
+            )
         if batch.closed is None:
             return True
         self._return(self._not_held_up(batch.rows[batch.reached :]))

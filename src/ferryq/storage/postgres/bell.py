@@ -17,29 +17,30 @@ BURST = 0.005
 ECHO = 0.01
 ECHOED = b" "  # a prefix that leaves the payload valid JSON
 RECONNECT = 1.0
+MOST_REMEMBERED = 1000
 
 
 class Merger:
     def __init__(self) -> None:
-        self._last: Ring | None = None
-        self._sent_at = self._echo_asked_at = 0.0
+        self._rung_at: dict[Ring, float] = {}
+        self._echo_asked_at: dict[Ring, float] = {}
 
     def payload(self, ring: Ring) -> bytes | None:
         """What a send that commits by itself should notify, if anything."""
-        now, repeated = monotonic(), ring == self._last
-        bursting = repeated and now - self._sent_at < BURST
-        self._last, self._sent_at = ring, now
-        if not repeated:
-            self._echo_asked_at = 0.0
-        if now - self._echo_asked_at < BURST:
+        now = monotonic()
+        if now - self._echo_asked_at.get(ring, 0) < BURST:
             return None
+        if len(self._rung_at) > MOST_REMEMBERED:
+            self._rung_at, self._echo_asked_at = {}, {}
+        bursting = now - self._rung_at.get(ring, 0) < 2 * BURST
+        self._rung_at[ring] = now
         if bursting:
-            self._echo_asked_at = now
+            self._echo_asked_at[ring] = now
         return ECHOED * bursting + ring.encode()
 
-    def missed_echo(self) -> bool:
+    def missed_echo(self, ring: Ring) -> bool:
         """Whether a send that did not notify has committed too late for the echo."""
-        return monotonic() - self._echo_asked_at > ECHO
+        return monotonic() - self._echo_asked_at.get(ring, 0) > ECHO
 
 
 class NotifyBell:

@@ -7,7 +7,7 @@ import socket
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import repeat, starmap
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from ferryq.policy.lanes import Head
 from ferryq.storage.database import atomically
 from ferryq.storage.link import Busy, Claim, Kinds, Link, Terms, Trouble
 from ferryq.storage.postgres.connection import IDLE, Connection
+from ferryq.storage.postgres.lone_sends import TYPES, LoneSends, insert_statement
 from ferryq.storage.rings import Ring
 from ferryq.storage.rows import COLUMNS, Row
 
@@ -34,18 +35,6 @@ OUTAGES = ("53100", "53300", "57P01", "57P02", "57P03", "25006")
 OUTDATED = "FQ001"
 PLANNER = ("enable_seqscan = off", "enable_bitmapscan = off", "jit = off")
 
-TYPES = {
-    "sent_at": "float8",
-    "ready_at": "float8",
-    "expires_at": "float8",
-    "attempts": "int4",
-    "parts": "int4",
-    "state": "int2",
-    "priority": "int2",
-    "extras": "bytea",
-    "body": "bytea",
-}
-
 
 @lru_cache(maxsize=512)
 def _translated(sql: str, schema: str) -> str:
@@ -54,16 +43,6 @@ def _translated(sql: str, schema: str) -> str:
     sql = re.sub(r"(?<!:):([a-z_]+)", r"%(\1)s", sql)
     # Qualified, because a handler may change the search path.
     return re.sub(r"\bferryq_", lambda name: f"{schema.replace('%', '%%')}.{name[0]}", sql)
-
-
-@lru_cache(maxsize=64)
-def _insert(columns: tuple[str, ...], checked: bool, notifies: bool) -> str:
-    return f"""
-        insert into ferryq_messages ({", ".join(columns)})
-        select {", ".join(f":{column}" for column in columns)}
-        {"from ferryq_meta where revision = :revision" if checked else ""}
-        returning seq {", pg_notify(:channel, :payload)" if notifies else ""}
-    """
 
 
 def _array(numbers: Collection[int]) -> str:
@@ -263,20 +242,39 @@ class PostgresLink(Link):
             self.rings.add(ring)
         else:
             payload = ring.encode()
-        sql = _insert(tuple(values), revision is not None, payload is not None)
-        params = {**values, "revision": revision, "channel": self.database.channel}
-        params["payload"] = payload and payload.decode()
+        if revision is not None:
+            values["revision"] = revision
+        if payload:
+            values.update(channel=self.database.channel, payload=payload.decode())
         try:
-            inserted = self._execute(sql, params, hot=True).fetchone()
+            seq = self._insert(values, alone)
         except Unavailable as error:
             if alone and self.connection.closed:
                 raise self._commit_unknown() from error
             raise
-        if alone and payload is None and self.database.merger.missed_echo():
+        if alone and payload is None and self.database.merger.missed_echo(ring):
             self.rings.add(ring)
             with suppress(StorageError):
                 self.script(*self.notifications())
+        return seq
+
+    def _insert(self, params: dict[str, Any], alone: bool) -> int | None:
+        if (
+            alone
+            and self._own
+            and self.connection.prepare_threshold
+            and not self.database.odd_defaults
+        ):
+            try:
+                return self._lone_sends.insert(params)
+            except psycopg.Error as error:
+                raise self._explain(error) from error
+        inserted = self._execute(insert_statement(tuple(params)), params, hot=True).fetchone()
         return int(inserted[0]) if inserted else None
+
+    @cached_property
+    def _lone_sends(self) -> LoneSends:
+        return LoneSends(self.connection, self.database.schema)
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         names = [*shared, *columns]

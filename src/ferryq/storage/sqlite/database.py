@@ -3,31 +3,29 @@
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from threading import get_ident
-from time import monotonic, time
+from time import time
 from typing import Any
 
 from ferryq.errors import ConfigError, StorageError, Unavailable
-from ferryq.limits import MIB
 from ferryq.storage.database import Database, atomically, schema
 from ferryq.storage.link import Busy, Link, ended_by_user
 from ferryq.storage.rings import Bell, Ring
-from ferryq.storage.sqlite import claims, forking
+from ferryq.storage.sqlite import claims, forking, wal
 from ferryq.storage.sqlite.bell import PipeBell, Ringer
 from ferryq.storage.sqlite.connection import Connection
-from ferryq.storage.sqlite.link import BEGIN, ROLLBACK, SqliteLink, error_code
+from ferryq.storage.sqlite.link import BEGIN, SqliteLink, error_code
 from ferryq.storage.sqlite.turnstile import Turnstile
 
-WAL_BYTES = 4 * MIB
 SETTINGS = (
     "synchronous = full",
     "fullfsync = on",
     "foreign_keys = on",
     "wal_autocheckpoint = 0",
-    f"journal_size_limit = {WAL_BYTES}",
+    f"journal_size_limit = {wal.TRUNCATE_TO}",
 )
 ADVICE: dict[int, tuple[type[StorageError], str]] = {
     sqlite3.SQLITE_BUSY: (Unavailable, "is locked; end the other connection's write transaction"),
@@ -50,9 +48,7 @@ class SqliteDatabase(Database):
         location = os.path.realpath(path)
         super().__init__(location, label=location)
         self.expecting_commit = False
-        self._wal = f"{location}-wal"
-        self._wal_checked_at = 0.0
-        self._wal_limit = WAL_BYTES
+        self._checkpointer = wal.Checkpointer(location)
         self._prepared = False
 
     def twin(self) -> "SqliteDatabase":
@@ -179,26 +175,7 @@ class SqliteDatabase(Database):
     def committed(self, link: SqliteLink, rings: Iterable[Ring]) -> None:
         if rings:
             self._ringer.ring(rings)
-        if (now := monotonic()) - self._wal_checked_at > 0.002:
-            self._wal_checked_at = now
-            with suppress(OSError, sqlite3.Error):
-                self._bound_wal(link)
-
-    def _bound_wal(self, link: SqliteLink) -> None:
-        """Checkpoint under the write lock: before SQLite 3.51.3, racing a write could corrupt."""
-        size = os.stat(self._wal).st_size
-        if size <= WAL_BYTES:
-            self._wal_limit = WAL_BYTES
-        if size <= self._wal_limit:
-            return
-        holder = sqlite3.Cursor(link.connection).execute(BEGIN)
-        try:
-            with closing(sqlite3.connect(self.location, timeout=0)) as second:
-                [(_, written, copied)] = second.execute("pragma wal_checkpoint(passive)")
-        finally:
-            holder.execute(ROLLBACK)
-        if copied < written:  # a reader is in the way; most are gone in a moment
-            self._wal_limit = size + size // 16
+        self._checkpointer.after_commit(link.connection)
 
     def listen(self) -> Bell:
         def expect_commit() -> None:

@@ -196,6 +196,7 @@ class SqliteLink(Link):
             sqlite3.Connection.close(self.connection)
 
     def insert_one(self, values: dict[str, Any], revision: int | None, ring: Ring) -> int | None:
+        values["body"] = bytearray(values["body"])  # which binds sooner than bytes
         params = [*values.values()]
         if revision is None:
             sql = _insert(tuple(values))

@@ -1,0 +1,56 @@
+"""Keeping the write-ahead log short, without SQLite's automatic checkpoints.
+
+Before SQLite 3.51.3 a checkpoint that races a write can corrupt the file. So one connection holds
+the write lock while another checkpoints.
+"""
+
+import os
+import sqlite3
+from contextlib import closing, suppress
+from time import monotonic
+
+from ferryq.limits import MIB
+
+CHECKPOINT_AT = 4 * MIB
+# Room to spare, because syncing a file that grows costs twice as much as overwriting one.
+TRUNCATE_TO = 12 * MIB
+LOOK_EVERY = 0.003
+HEADER, FRAME_HEADER = 32, 24
+
+
+class Checkpointer:
+    def __init__(self, database: str) -> None:
+        self._database = database
+        self._looked_at = 0.0
+        self._limit = CHECKPOINT_AT
+
+    def after_commit(self, connection: sqlite3.Connection) -> None:
+        if (now := monotonic()) - self._looked_at > LOOK_EVERY:
+            self._looked_at = now
+            with suppress(OSError, sqlite3.Error):  # the next commit tries again
+                if not self._reaches(CHECKPOINT_AT):
+                    self._limit = CHECKPOINT_AT
+                elif self._reaches(self._limit):
+                    self._checkpoint(connection)
+
+    def _reaches(self, size: int) -> bool:
+        """The file is reused from its start, and the frames in use carry its header's salt."""
+        descriptor = os.open(f"{self._database}-wal", os.O_RDONLY)  # SQLite holds no locks on it
+        try:
+            header = os.pread(descriptor, HEADER, 0)
+            frame = FRAME_HEADER + int.from_bytes(header[8:12])
+            found = os.pread(descriptor, FRAME_HEADER, HEADER + size // frame * frame)
+        finally:
+            os.close(descriptor)
+        return bool(found) and found[8:16] == header[16:24]
+
+    def _checkpoint(self, connection: sqlite3.Connection) -> None:
+        holder = sqlite3.Cursor(connection).execute("begin immediate -- to checkpoint")
+        try:
+            with closing(sqlite3.connect(self._database, timeout=0)) as second:
+                second.execute("pragma checkpoint_fullfsync = on")
+                [(_, written, copied)] = second.execute("pragma wal_checkpoint(passive)")
+        finally:
+            holder.execute("rollback -- after a checkpoint")
+        if copied < written:  # a reader is in the way; most are gone in a moment
+            self._limit += self._limit // 16
