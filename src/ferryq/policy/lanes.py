@@ -89,7 +89,9 @@ class Lanes:
             levels[head.priority].ready_at.append(head.ready_at)
         self.levels = levels
 
-    def arrived(self, priority: int) -> None:
+    def arrived(self, priority: int, *, from_start: bool = False) -> None:
+        if from_start:
+            self._positions.pop(priority, None)
         self.levels.setdefault(priority, Level())
 
     def may_overtake(self, priority: int) -> bool:

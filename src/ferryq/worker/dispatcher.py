@@ -296,9 +296,8 @@ def _interest(feeds: list[tuple[Pool, Feed]]) -> Interest:
     def priorities() -> frozenset[int]:
         return frozenset[int]().union(*(feed.allowed for pool, feed in feeds if pool.is_open))
 
-    handlers = feeds[0][1].queue.handlers
     return Interest(
-        None if None in handlers else [*filter(None, handlers)],
+        feeds[0][1].queue.kinds,
         sum(at_once(feed, pool.plan.concurrency.most) for pool, feed in feeds),
         priorities,
     )

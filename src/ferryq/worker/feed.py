@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -13,7 +13,6 @@ from ferryq.policy.lanes import Lanes
 from ferryq.policy.ordering import Rank
 from ferryq.policy.retry import REPEAT_SUSPECT
 from ferryq.policy.sizing import Pace
-from ferryq.storage.order_keys import Successor
 from ferryq.storage.rows import Row, Setback, weight
 from ferryq.storage.settlement import WORKER_DIED
 from ferryq.worker import failures
@@ -21,9 +20,9 @@ from ferryq.worker.delivery import Deliveries
 from ferryq.worker.desk import Desk
 from ferryq.worker.handlers import PoolPlan, QueuePlan
 from ferryq.worker.permits import Permits
+from ferryq.worker.successors import add_successors
+from ferryq.worker.surveyor import Surveyor
 
-CHEAP_SURVEY = 0.002
-SURVEY_SPACING = 20  # times its cost, for a survey that has dead or foreign rows to pass
 SURVEY_WHILE_CLAIMING = 0.05
 STALE_BUFFER = 0.25
 EVERYTHING: Rank = (1, 0)
@@ -38,6 +37,7 @@ class Feed:
         self.place, self.batching = place, batching
         self.deliveries = Deliveries(queue.handlers, desk.database.now)
         self.lanes = Lanes(queue.aging, pool.band_weights)
+        self.surveyor = Surveyor(desk, queue, self.lanes)
         self.pace = Pace()
         self.served = self.allowed = pool.priorities[queue.name]
         """`allowed` is `served` less what is paused."""
@@ -55,15 +55,12 @@ class Feed:
         self.claim_cost = 0.0
         self.mean_size = 0
         """Of the bodies last claimed."""
-        self.unsure = False
-        """Whether storage may hold more than `lanes` knows of."""
+        self.cut_in: list[Row] = []
+        """Urgent rows, claimed while the batch that they overtake was still closing."""
         self.permits = Permits(desk, queue.name, queue.rate) if queue.rate else None
         transacted = [handler.rules is not None for handler in queue.handlers.values()]
         self.has_batches, self.only_batches = any(transacted), all(transacted)
-        self._kinds = None if None in queue.handlers else [*filter(None, queue.handlers)]
-        self._surveyed_at = self._filled_at = 0.0
-        # One slow survey may be a busy machine; it takes two to space them out.
-        self._survey_costs = deque([0.0], maxlen=2)
+        self._filled_at = 0.0
 
     def rank(self, row: Row) -> Rank:
         return self.place, self.lanes.effective(
@@ -103,22 +100,19 @@ class Feed:
 
     @property
     def idle(self) -> bool:
-        return not (self.buffer or self.lanes.levels or self.unsure)
+        return not (self.buffer or self.lanes.levels or self.surveyor.unsure)
 
     def arrived(self, priority: int) -> None:
-        self.lanes.arrived(priority)
-        self.unsure = True
+        self.surveyor.heard_of(priority, was_idle=self.idle)
 
     def pause(self, paused: frozenset[int]) -> bool:
         """Leave these priorities alone. Tells whether that is a change."""
         if (allowed := self.served - paused) == self.allowed:
             return False
-        self.allowed, self.urgent, self.unsure = allowed, EVERYTHING, True
+        self.allowed, self.urgent, self.surveyor.unsure = allowed, EVERYTHING, True
         self.lanes.surveyed([])
         self.flush()
         return True
-
-    # Surveying
 
     def keep_fresh(self, survey_every: float) -> list[int]:
         """Give back a buffer that is not moving, and survey if it is time. Gives new priorities."""
@@ -126,32 +120,13 @@ class Feed:
             self.flush()
             self.pace.stalled()
         known = set(self.lanes.levels)
-        confirming = self.unsure and not known and not self.buffer
-        due_in = self._survey_due_in(0 if confirming else survey_every)
+        confirming = self.surveyor.unsure and not known and not self.buffer
+        due_in = self.surveyor.due_in(0 if confirming else survey_every)
         if due_in > 0 or self.desk.writer_taken:
             self.desk.wake_in(due_in if due_in > 0 else survey_every)
             return []
-        self._survey(1)
+        self.surveyor.survey(self.allowed)
         return list(self.lanes.levels.keys() - known)
-
-    def _survey_due_in(self, interval: float) -> float:
-        if (cost := min(self._survey_costs)) > CHEAP_SURVEY:
-            interval = max(interval, SURVEY_SPACING * cost)
-        return self._surveyed_at + interval - monotonic()
-
-    def _survey(self, wanted: int) -> None:
-        started = monotonic()
-        heads = self.desk.source.survey(self.name, self._kinds, self.lanes.survey_depth(wanted))
-        self._surveyed_at, self.unsure = monotonic(), False
-        self._survey_costs.append(self._surveyed_at - started)
-        self.lanes.surveyed(head for head in heads if head.priority in self.allowed)
-        for priority, level in self.lanes.levels.items() if self.queue.aging else ():
-            if level.tenanted and (since := self.desk.source.oldest(self.name, priority)):
-                level.ready_at = [since] * len(level.ready_at)
-        if self.queue.targets:
-            now = self.desk.database.now()
-            for priority, level in self.lanes.levels.items():
-                self.desk.meter.waited(self.name, priority, now - level.ready_at[0], now)
 
     # Claiming
 
@@ -181,7 +156,7 @@ class Feed:
         rows: list[Row] = []
         try:
             self._claim_into(rows, granted, max(above, rival - 1), room)
-            self._follow_keys(rows, wanted, room)
+            add_successors(self, rows, wanted, room)
         except BaseException:
             self.release(rows)
             raise
@@ -200,63 +175,27 @@ class Feed:
 
     def _claim_into(self, rows: list[Row], wanted: int, above: float, room: int) -> None:
         source, lanes = self.desk.source, self.lanes
-        tenants = partial(source.tenants, self.name, self._kinds)
-        survey = self._survey_due_in(0 if self.unsure else SURVEY_WHILE_CLAIMING) <= 0
+        tenants = partial(source.tenants, self.name, self.queue.kinds)
+        survey = self.surveyor.due_in(0 if self.surveyor.unsure else SURVEY_WHILE_CLAIMING) <= 0
         surveyed, claimed = False, True
         while len(rows) < wanted and room > 0:
             if survey or (claimed and lanes.needs_fresh_survey):
-                self._survey(wanted - len(rows))
+                self.surveyor.survey(self.allowed, wanted - len(rows))
                 survey, surveyed = False, True
             limit, now = wanted - len(rows), self.desk.database.now()
             if not (takes := lanes.plan(limit, above, now, tenants)):
                 break
             # A plain handler's effects cannot be rolled back, so its claim must outlast a crash.
             got = source.claim(
-                self.name, takes, self._kinds, limit, room, durable=not self.only_batches
+                self.name, takes, self.queue.kinds, limit, room, durable=not self.only_batches
             )
             rows += lanes.claimed(takes, got, limit, now)
             claimed = bool(got)
             if len(rows) < wanted:
                 room -= sum(len(row.body) for row in got)
-        self.unsure |= room <= 0 or not (surveyed or lanes.levels)
-
-    def _follow_keys(self, rows: list[Row], wanted: int, room: int) -> None:
-        """Add the later messages of the rows' order keys, ahead of any that are less urgent."""
-        if not any(map(attrgetter("order_key"), rows)):
-            return
-        lowest = rows[-1].priority
-        urgent = [row for row in rows if row.priority > lowest] if self.lanes.strict else []
-        end = len(urgent)
-        if self._can_follow(urgent, wanted):
-            rows[end:end] = self._successors(urgent, wanted - end, room, above=lowest)
-        elif not self.lanes.levels and self._can_follow(rows, wanted):
-            rows += self._successors(rows, wanted - len(rows), room, above=float("-inf"))
-
-    def _can_follow(self, rows: list[Row], wanted: int) -> bool:
-        """Later messages of an order key may share a batch only if batches run one at a time."""
-        return (
-            2 * len(rows) <= wanted
-            and self.only_batches
-            and (self.desk.database.single_writer or not self.batching.rules.concurrent)
-            and not (self.permits or any(row.suspicion for row in rows))
-            and any(row.order_key for row in rows)
-        )
-
-    def _successors(self, rows: list[Row], wanted: int, room: int, above: float) -> list[Row]:
-        heads, now = [row for row in rows if row.order_key], self.desk.database.now()
-
-        def may_follow(row: Successor) -> bool:
-            return (
-                row.priority in self.allowed
-                and row.priority > above
-                and (self._kinds is None or row.kind in self._kinds)
-                and row.ready_at <= now
-                and not row.suspicion
-                and row.size <= room // wanted
-            )
-
-        each = -(-wanted // len(heads))
-        return self.desk.source.claim_successors(self.name, heads, each, may_follow)
+        self.surveyor.unsure |= room <= 0 or not (surveyed or lanes.levels)
+        if self.surveyor.unsure:
+            self.desk.wake_in(0.01 if rows else 0)
 
     def _screened(self, rows: list[Row]) -> Iterable[Row]:
         for row in rows:
@@ -281,12 +220,22 @@ class Feed:
         if any(setback.charged and setback.delay == 0 for setback in setbacks):
             self.urgent = EVERYTHING  # a retry keeps its place, ahead of what is claimed
 
-    def flush(self) -> None:
-        rows = []
+    def give_way(self) -> None:
+        """Hand back the buffer, apart from what has cut in and is still the most urgent."""
+        held = set(map(id, self.buffer.copy()))
+        kept = self.cut_in
+        if not all(id(row) in held and not self.overtaken(row) for row in kept):
+            kept = []
+        self.flush(keep=set(map(id, kept)))
+        self.buffer.extend(kept)
+        self.pace.interrupted()
+
+    def flush(self, keep: Container[int] = ()) -> None:
+        rows, self.cut_in = [], []
         with self.taking, suppress(IndexError):
             while True:
                 rows.append(self.buffer.popleft())
-        self.release(rows)
+        self.release([row for row in rows if id(row) not in keep])
 
     def release(self, rows: list[Row]) -> None:
         if rows:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ferryq.bodies import Decode
@@ -64,6 +65,11 @@ class QueuePlan:
     targets: Mapping[str, float] = field(default_factory=dict)
     rate: Rate | None = None
     timer: Timer | None = None
+
+    @cached_property
+    def kinds(self) -> list[str] | None:
+        """Those that it has handlers for, or None for all."""
+        return None if None in self.handlers else [*filter(None, self.handlers)]
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ferryq.worker.transacted import TransactedRun
 ANY_URGENCY = float("-inf")
 RESCALE_EVERY = 0.1
 SLOW_RUN = 0.015
+QUICK_HANDLER = 0.005
 
 
 class Pool:
@@ -56,10 +57,10 @@ class Pool:
             self.agenda.touch(feed)
 
     def glimpsed(self, queue: str, top: int) -> None:
-        """A top priority that this pool leaves alone may hide one that it serves."""
+        """Only a survey can tell what lies below a top priority."""
         feed = self.feeds.get(queue)
-        if feed and top not in feed.allowed and min(feed.allowed, default=top) < top:
-            feed.unsure = True
+        if feed and min(feed.allowed, default=top + 1) <= top:
+            feed.surveyor.unsure = True
             self.agenda.touch(feed)
 
     def make_way(self, feed: Feed, priority: int) -> None:
@@ -142,10 +143,12 @@ class Pool:
     def _top_up(self, feed: Feed, free: int, above: float, contenders: list[str]) -> bool:
         """Claim what the feed needs to start. Tells whether urgent work had arrived."""
         urgent = any(map(feed.overtaken, feed.buffer.copy())) if feed.urgent else False
-        if urgent or above != ANY_URGENCY:
+        if urgent or feed.cut_in or above != ANY_URGENCY:
             self._order.served(feed.name, -weight(list(feed.buffer.copy())))
-            feed.flush()
-            feed.pace.interrupted()
+            feed.give_way()
+            if feed.buffer:  # it need not wait for the others to be handed back
+                feed.urgent = None
+                return True
         urgent = urgent or self._overtakes_a_batch(feed)
         if urgent and feed.has_batches and not self._may_open(feed):
             return urgent  # the open batch is about to make way
@@ -228,25 +231,41 @@ class Pool:
         """While quick handlers run, let the database claim what they will need next."""
         if not self.runs or not feed.lanes.levels or feed.permits:
             return
-        single_writer = self._desk.database.single_writer
-        if feed.only_batches:
-            wanted = feed.appetite(1, self.size)
-            quick = feed.pace.quick(feed.batching.limit, within=SLOW_BATCH)
-            due = quick and not (single_writer or feed.buffer or self._overtakes_a_batch(feed))
+        if not feed.has_batches:
+            wanted = self._ahead_of_plain(feed)
+        elif not feed.only_batches or self._desk.database.single_writer:
+            return
+        elif self._overtakes_a_batch(feed):
+            self._cut_in(feed)
+            return
         else:
-            wanted = feed.ahead(self.size)
-            # SQLite works in this process, so it can only overlap with handlers that wait.
-            overlaps = not (single_writer and feed.pace.never_waits) and not feed.has_batches
-            feed.low_water = wanted // 2 if overlaps else -1
-            overtaken = feed.urgent and any(map(feed.overtaken, feed.buffer.copy()))
-            low = wanted > 0 and len(feed.buffer) <= (
-                wanted if feed.pace.never_waits else wanted // 2
-            )
-            due = overlaps and low and not (overtaken or self._desk.database.rest())
-        if due:
+            quick = feed.pace.quick(feed.batching.limit, within=SLOW_BATCH)
+            wanted = feed.appetite(1, self.size) if quick and not feed.buffer else 0
+        if wanted:
             feed.urgent = None
             feed.fill(wanted, ANY_URGENCY, self._room())
             self._desk.wake_in(0)
+
+    def _ahead_of_plain(self, feed: Feed) -> int:
+        # SQLite works in this process, so it can only overlap with handlers that wait.
+        if self._desk.database.single_writer and feed.pace.never_waits:
+            feed.low_water = -1
+            return 0
+        wanted = feed.ahead(self.size)
+        feed.low_water = wanted // 2
+        low = len(feed.buffer) <= (wanted if feed.pace.never_waits else feed.low_water)
+        overtaken = feed.urgent and any(map(feed.overtaken, feed.buffer.copy()))
+        return wanted if low and not (overtaken or self._desk.database.rest()) else 0
+
+    def _cut_in(self, feed: Feed) -> None:
+        """Claim urgent work while the batch in its way is finishing a quick handler."""
+        if feed.cut_in or not (feed.lanes.strict and feed.pace.quick(1, within=QUICK_HANDLER)):
+            return
+        held = [*feed.buffer.copy(), *(row for run in self.batches for row in run.rows)]
+        highest = max(row.priority for row in held)
+        if highest < max(feed.lanes.levels):
+            feed.fill(feed.batching.limit, highest, self._room())
+            feed.cut_in = [row for row in feed.buffer.copy() if row.priority > highest]
 
     def _ended(self, run: Run) -> None:
         if run in self.runs:
