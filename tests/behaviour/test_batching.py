@@ -131,7 +131,9 @@ def test_rule_3_further_failures_do_not_restart_the_count(app, orders, record, w
     orders.transacted(batch=5)(failing_once(record, 2, 7))
     orders.send_many(range(20))
     app.drain()
-    assert watch.sizes == [3] + [1] * 11 + [5, 5]
+    # The last retry may come due before or after the last batch opens.
+    assert watch.sizes[:13] == [3] + [1] * 11 + [5]
+    assert sum(watch.sizes[13:]) == 5
 
 
 def test_rule_4_one_batch_of_a_queue_at_a_time(app, orders):

@@ -152,12 +152,15 @@ class Inbox:
                     return
             self._arrived.wait(min(left, 0.01))
 
-    # Claiming
-
-    def heads(self, depth: int) -> list[Head]:
+    def await_backlog(self) -> None:
         for flow in self._flows.values():
             self._await(flow)
         self._connected_by = 0.0
+
+    # Claiming
+
+    def heads(self, depth: int) -> list[Head]:
+        self.await_backlog()
         with self._lock:
             return [
                 Head(priority, held.row.seq, held.row.ready_at, False)

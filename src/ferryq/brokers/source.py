@@ -101,6 +101,7 @@ class BrokerSource(Source):
             with self.database.link() as link:
                 self._declarations = self._catalog.current(link)
             self._check(self._declarations)
+        opened = []
         for queue, interest in self.interests.items():
             priorities, inbox = interest.priorities(), self._inboxes.get(queue)
             if inbox and not inbox.follow(self._declarations, priorities):
@@ -109,7 +110,11 @@ class BrokerSource(Source):
                 announce = self._arrivals.announce
                 inbox = Inbox(self._broker, self._declarations, queue, interest, announce)
                 self._inboxes[queue] = inbox
+                opened.append(inbox)
                 announce()
+        # Otherwise the queue that connects first would go first, whatever its place or weight.
+        for inbox in opened:
+            inbox.await_backlog()
 
     def _check(self, declarations: Declarations) -> None:
         queues = list(filter(is_carried, self.interests))
