@@ -1,4 +1,5 @@
 import functools
+import signal
 from contextlib import closing
 
 import hypothesis
@@ -74,3 +75,8 @@ def app(database):
 def sql(database):
     """`sql(text, params=())` runs a statement beside Ferryq, with `?` placeholders on both."""
     return functools.partial(databases.execute, database)
+
+
+def pytest_sessionstart():
+    # A shell's background job ignores Ctrl-C, and the processes that tests start would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
