@@ -165,7 +165,7 @@ class Inbox:
             return [
                 Head(priority, held.row.seq, held.row.ready_at, False)
                 for priority, line in self._waiting.items()
-                for held in islice(line, depth)
+                for held in _foreseen(line, depth)
             ]
 
     def top(self) -> int | None:
@@ -242,3 +242,10 @@ class Inbox:
             self._arrived.set()
             self._receive()
             return not self._strays and self.top() is None
+
+
+def _foreseen(line: deque[Held], depth: int) -> list[Held]:
+    """The last stands in for those still on their way, or aging would take the line to end here."""
+    first = list(islice(line, depth))
+    coming = min(depth - len(first), first[-1].flow.expected) if first else 0
+    return first + first[-1:] * coming
