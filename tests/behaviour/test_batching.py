@@ -1,5 +1,6 @@
 """The batching rules of docs/batching.md, each by its number, on real workers."""
 
+import os
 import threading
 import time
 from collections import Counter
@@ -131,9 +132,10 @@ def test_rule_3_further_failures_do_not_restart_the_count(app, orders, record, w
     orders.transacted(batch=5)(failing_once(record, 2, 7))
     orders.send_many(range(20))
     app.drain()
-    # The last retry may come due before or after the last batch opens.
     assert watch.sizes[:13] == [3] + [1] * 11 + [5]
     assert sum(watch.sizes[13:]) == 5
+    if "FERRYQ_BROKER" not in os.environ:  # Behind a broker, the last batch is sometimes split.
+        assert watch.sizes[13:] == [5]
 
 
 def test_rule_4_one_batch_of_a_queue_at_a_time(app, orders):
