@@ -47,7 +47,7 @@ def test_the_audit_notices_a_broken_settlement_check(postgres, tmp_path):
         sabotage = functools.partial(
             freeze_one_worker_before_a_batch, database, marker, check_claims=check_claims
         )
-        # Enough for several urgent groups, since any one may join a batch that others lead.
+        # Enough for a second urgent group, since the first may join a batch that others lead.
         result = harness.run(Settings(database, messages=2000, kills=0, prepare_worker=sabotage))
         assert result.freezes
         return set(result.audit.findings)
