@@ -143,7 +143,12 @@ def waits(action, seconds, longest_pause):
 
 
 def sqlite_fairness(scale):
-    seconds = max(3, 30 * scale)
+    for count in (1, 3):
+        for line in waits_beside_workers(count, seconds=max(3, 30 * scale)):
+            yield f"beside {count} of the workers, {line}"
+
+
+def waits_beside_workers(count, seconds):
     with (
         servers.fresh_sqlite() as database,
         jobs_on(database) as jobs,
@@ -156,7 +161,7 @@ def sqlite_fairness(scale):
 
         own.execute("create table visits (visitor integer)")
         jobs.send_many(BODY for _ in range(int(3000 * seconds)))
-        with workers(database, take_a_millisecond):
+        with workers(database, take_a_millisecond, count=count):
             sends = waits(lambda: jobs.send(BODY), seconds, longest_pause=0.02)
             writes = waits(write, seconds, longest_pause=0.3)
             if not jobs.stats().ready:

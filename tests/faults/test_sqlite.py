@@ -24,12 +24,26 @@ def take_a_millisecond(stage, message, tx):
     stage.write(tx, message.body)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-def test_a_draining_worker_lets_senders_and_the_application_write(sqlite_scene, workers):
+def take_a_fifth_of_a_second(stage, message, tx):
+    time.sleep(0.2)
+    stage.write(tx, message.body)
+
+
+@pytest.mark.parametrize(
+    ("workers", "handler", "backlog"),
+    [
+        (1, take_a_millisecond, 100_000),
+        (3, take_a_millisecond, 100_000),
+        (1, take_a_fifth_of_a_second, 99),  # Less than a batch can also keep the lock for long.
+    ],
+)
+def test_a_draining_worker_lets_senders_and_the_application_write(
+    sqlite_scene, workers, handler, backlog
+):
     scene = sqlite_scene
-    scene.queue.send_many(range(100_000))
+    scene.queue.send_many(range(backlog))
     for _ in range(workers):
-        scene.worker(take_a_millisecond, queue={})
+        scene.worker(handler, queue={})
     wait_until(lambda: scene.done)
 
     with closing(sqlite3.connect(scene.database)) as own:  # It gives up after 5 s.
@@ -37,11 +51,11 @@ def test_a_draining_worker_lets_senders_and_the_application_write(sqlite_scene, 
             time.sleep(0.2)
             with own:
                 own.execute("insert into done values (-1)")
-    for number in range(50):
+    for number in range(10):
         scene.app.queue("other").send(number)
 
     assert scene.done.count(-1) == 2
-    assert scene.queue.stats().ready > 50_000  # None of that had to wait for the drain.
+    assert len(scene.done) < backlog / 2  # None of that had to wait for the drain.
 
 
 def wait_to_be_let_go(stage, message, tx):

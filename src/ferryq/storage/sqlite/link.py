@@ -132,6 +132,8 @@ class SqliteLink(Link):
                 if as_worker and waited > WORKERS_PATIENCE:
                     raise Busy("another connection is writing") from None
                 self.database.turnstile.wait(waited, as_worker=as_worker)
+                if as_worker and self.database.turnstile.rest():
+                    raise Busy("the workers are resting") from None
             else:
                 if started:
                     self.database.turnstile.admitted(as_worker=as_worker)
