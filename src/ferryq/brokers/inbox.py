@@ -76,7 +76,7 @@ class Inbox:
         depths = broker.depth(self.layout)
         self._flows = {lane: Flow(lane, depths[lane]) for lane in self._wanted}
         self.capacity = max(
-            LEAST_HELD, interest.at_once, min(HELD_PER_RUNNING * interest.at_once, MOST_HELD)
+            LEAST_HELD, interest.at_once + 1, min(HELD_PER_RUNNING * interest.at_once, MOST_HELD)
         )
         room = limits.CLAIMED_BYTES // 2 // len(self.layout.lanes())
         self.consumer = broker.consume(self._flows, self._announce, Capacity(self.capacity, room))
@@ -171,6 +171,10 @@ class Inbox:
     def top(self) -> int | None:
         with self._lock:
             return max(filter(self._waiting.get, self._priorities), default=None)
+
+    def claimable(self) -> int:
+        """A lane with all its room claimed would look empty, and others would take its turn."""
+        return self.capacity - 1 - max((flow.out for flow in self._flows.values()), default=0)
 
     def take(self, priority: int, most: int, room: int) -> list[Row]:
         rows: list[Row] = []

@@ -175,9 +175,13 @@ class BrokerSource(Source):
         return rows
 
     def most_ahead(self, queue: str) -> int:
-        """A lane with all its room claimed could not refill, and others would take its turn."""
+        """The other half of a lane's room refills meanwhile."""
         inbox = self._inboxes.get(queue)
         return inbox.capacity // 2 if inbox else super().most_ahead(queue)
+
+    def claimable(self, queue: str, wanted: int) -> int:
+        inbox = self._inboxes.get(queue)
+        return min(wanted, inbox.claimable()) if inbox else wanted
 
     def advance(self, queue: str) -> float | None:
         if inbox := self._inboxes.get(queue):

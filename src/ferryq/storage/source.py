@@ -225,6 +225,10 @@ class Source:
         """How many rows may be claimed beyond those that can start."""
         return MOST_AHEAD
 
+    def claimable(self, queue: str, wanted: int) -> int:
+        """How many of the wanted rows may be claimed until some of those held are settled."""
+        return wanted
+
     def exhausted(self) -> bool:
         """Before a drain ends: whether nothing is on its way that no survey could see."""
         return True

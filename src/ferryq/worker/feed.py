@@ -149,7 +149,8 @@ class Feed:
         if not self.desk.may_write():
             return 0
         self.desk.settle()
-        granted = self.permits.take(wanted) if self.permits else wanted
+        wanted = max(self.desk.source.claimable(self.name, wanted), 0 if self.buffer else 1)
+        granted = self.permits.take(wanted) if self.permits and wanted else wanted
         if not granted:
             return 0
         started = monotonic()
