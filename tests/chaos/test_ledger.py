@@ -9,7 +9,7 @@ from pathlib import Path
 from ferryq.storage import settlement
 from ferryq.worker.batch import Batch
 from tests.chaos import harness
-from tests.chaos.ledger import PRIORITIES, Settings
+from tests.chaos.ledger import Settings
 from tests.support import databases
 
 
@@ -28,10 +28,10 @@ def freeze_one_worker_before_a_batch(database, marker, *, check_claims):
 
     def freeze_then_run(batch):
         first = batch.rows[0]
-        # Any other batch might make way for more urgent work once it is resumed.
-        if first.priority == PRIORITIES - 1:
+        if batch.feed.name == "transfers":
             with suppress(FileExistsError):
                 marker.touch(exist_ok=False)
+                batch._yields = False  # Once resumed, it might make way for more urgent work.
                 while databases.execute(database, held, [first.claim]):
                     signal.raise_signal(signal.SIGSTOP)
         run(batch)
@@ -47,8 +47,7 @@ def test_the_audit_notices_a_broken_settlement_check(postgres, tmp_path):
         sabotage = functools.partial(
             freeze_one_worker_before_a_batch, database, marker, check_claims=check_claims
         )
-        # Enough for a second urgent group, since the first may join a batch that others lead.
-        result = harness.run(Settings(database, messages=2000, kills=0, prepare_worker=sabotage))
+        result = harness.run(Settings(database, messages=1000, kills=0, prepare_worker=sabotage))
         assert result.freezes
         return set(result.audit.findings)
 
