@@ -30,7 +30,7 @@ clean:
 
 .venv-demo/installed: INSTALL = --editable .
 .venv/installed: INSTALL = --editable '.[dev]'
-.venv-bench/installed: INSTALL = --editable '.[postgres]'
+.venv-bench/installed: INSTALL = --editable '.[postgres,dashboard,django,sqlalchemy]'
 
 .venv/installed .venv-demo/installed .venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -167,22 +167,6 @@ def asend(trial):
         asyncio.run(send_all())
 
 
-def sqlalchemy_session(trial):
-    from sqlalchemy import BigInteger, Column, Integer
-    from sqlalchemy.orm import Session, declarative_base
-
-    class Entry(declarative_base()):
-        __tablename__ = "ledger"
-        id = Column(BigInteger, primary_key=True, autoincrement=False)
-        account, cents = Column(Integer), Column(Integer)
-
-    def write(message, tx: Session):
-        tx.add(Entry(**{name: message.body[name] for name in ("id", "account", "cents")}))
-
-    trial.send()
-    trial.drain(write)
-
-
 SHOP = """
 import ferryq
 from benchmarks import workload
@@ -242,7 +226,6 @@ CASES = {
     "1 ms of I/O, 16 threads": partial(waiting_on_io, lambda message: time.sleep(0.001), 16),
     "10 ms of I/O, 500 async": partial(waiting_on_io, nap, 500),
     "asend, 50 at once": asend,
-    "SQLAlchemy ORM": sqlalchemy_session,
     **{f"command line, {n} processes": partial(command_line, n) for n in (1, 2, 8)},
 }
 

@@ -13,7 +13,7 @@ import psutil
 
 import ferryq
 from benchmarks import workload
-from benchmarks.trial import arguments, fresh_trial, show
+from benchmarks.trial import arguments, fresh_trial, seconds, show
 from tests.support import databases
 
 DRAINED = 100_000
@@ -66,15 +66,6 @@ def fill(trial, count, **options):
     orders = (trial.orders[n % DRAINED] for n in range(count))
     items = (ferryq.Outgoing(order, priority=workload.priority_of(order)) for order in orders)
     trial.queue.send_many(items, **options)
-
-
-def seconds(action, times=5):
-    def once():
-        started = time.perf_counter()
-        action()
-        return time.perf_counter() - started
-
-    return statistics.median(once() for _ in range(times))
 
 
 def backlog(kind, waiting):

@@ -1,6 +1,7 @@
 """One ledger on a fresh database, for the benchmarks that compare Ferryq only with itself."""
 
 import argparse
+import statistics
 import time
 from contextlib import contextmanager
 
@@ -58,6 +59,15 @@ def fresh_trial(kind, count):
         trial = Trial(database, count)
         yield trial
         trial.app.close()
+
+
+def seconds(action, times=5):
+    def once():
+        started = time.perf_counter()
+        action()
+        return time.perf_counter() - started
+
+    return statistics.median(once() for _ in range(times))
 
 
 def arguments(description, messages):

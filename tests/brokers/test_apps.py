@@ -195,6 +195,13 @@ def test_the_outbox_outlasts_a_broker_that_cannot_take_it(shop, broker, caplog):
 
 
 @on_rabbitmq
+def test_stats_list_a_queue_that_only_the_outbox_knows(shop, python):
+    shop.app.queue("unprovisioned").send_many(range(3))
+    shown = python("-m", "ferryq", "stats", "--json").stdout
+    assert json.loads(shown)["unprovisioned"]["ready"] == 3
+
+
+@on_rabbitmq
 def test_a_drain_relays_all_that_its_handlers_sent(shop, monkeypatch):
     monkeypatch.setattr(outbox, "STEP", 2)
     mail = shop.app.queue(f"{shop.orders.name}-mail")

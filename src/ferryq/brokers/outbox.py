@@ -71,6 +71,14 @@ def counts(link: Link, name: str) -> Counter[int]:
     return Counter(dict(link.rows(sql, outbox=OUTBOX, name=name)))
 
 
+def lines(link: Link) -> Iterator[tuple[int, str]]:
+    """Each priority and destination that has messages here, the most urgent first."""
+    priority, name = HIGHEST + 1, ""
+    while found := link.rows(NEXT_LINE, outbox=OUTBOX, priority=priority, name=name):
+        [(priority, name)] = found
+        yield priority, name
+
+
 class Lease(NamedTuple):
     rows: list[Row]
     until: float
@@ -117,9 +125,9 @@ class Relay:
             return Lease(rows, until, self._catalog.current(link))
 
     def _unleased(self, link: Link) -> Iterator[tuple[int, int]]:
-        line, now = {"outbox": OUTBOX, "priority": HIGHEST + 1, "name": ""}, self._database.now()
-        while found := link.rows(NEXT_LINE, **line):
-            [(line["priority"], line["name"])] = found
+        now = self._database.now()
+        for priority, name in lines(link):
+            line = {"outbox": OUTBOX, "priority": priority, "name": name}
             for seq, leased_until, size in link.rows(HEAD_OF_LINE, most=STEP, **line):
                 if leased_until > now:
                     break

@@ -7,7 +7,7 @@ from enum import StrEnum, auto
 
 from ferryq.cli.terminal import plain
 
-# These report every connection and frame at INFO.
+# These report every connection and frame at INFO, and as warnings what Ferryq explains itself.
 TALKATIVE = ("azure", "pika")
 
 
@@ -50,4 +50,4 @@ def configure(format: LogFormat | None) -> None:
     logging.basicConfig(handlers=[handler], level=logging.INFO, force=True)
     logging.captureWarnings(True)
     for name in TALKATIVE:
-        logging.getLogger(name).setLevel(logging.WARNING)
+        logging.getLogger(name).setLevel(logging.ERROR)

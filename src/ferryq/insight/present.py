@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ferryq import stats
 from ferryq.app import App
+from ferryq.brokers import outbox
 from ferryq.brokers.declared import OUTBOX
 from ferryq.insight.waits import percentile
 from ferryq.insight.workers import WorkerView, live_workers
@@ -119,7 +120,8 @@ def queue_names(app: App) -> list[str]:
     with app.store.reading() as link:
         served = [name for worker in live_workers(link) for name in worker.queues]
         names = {*counting.queue_names(link), *served, *app.queues, *app.config.queues}
-    # What waits to be relayed to a broker is counted under the queue that it is for.
+        # What waits to be relayed to a broker is counted under the queue that it is for.
+        names.update(name for _, name in outbox.lines(link))
     return sorted(names - {OUTBOX})
 
 
