@@ -103,6 +103,22 @@ def test_a_pages_code_runs(page, request, tmp_path):
     assert run.returncode == 0, run.stderr
 
 
+def test_the_readmes_commands_handle_a_file(tmp_path):
+    readme = ROOT / "README.md"
+    code = blocks(readme)[0].code
+    (tmp_path / "first.py").write_text(code)
+    (tmp_path / "shop.py").write_text(code.partition("with app.transaction")[0])
+    [commands] = re.findall(r"```sh\n(printf.*?)```", readme.read_text("utf-8"), re.DOTALL)
+    run = subprocess.run(
+        ["sh", "-ec", f"python first.py\n{commands}"],
+        cwd=tmp_path,
+        env={"PATH": os.path.dirname(sys.executable) + os.pathsep + os.defpath},
+        capture_output=True,
+        text=True,
+    )
+    assert run.stdout.endswith("to orders.\n2 handled, 0 failed, 1 commit\n"), run.stderr
+
+
 @pytest.mark.parametrize(
     "block",
     [

@@ -1,7 +1,6 @@
 """An app: one database, and the queues, topics, pools and timers declared on it."""
 
 import os
-import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -24,7 +23,7 @@ from ferryq.storage.declarations import Declared
 from ferryq.storage.link import Terms
 from ferryq.storage.store import Store
 from ferryq.topic import Topic
-from ferryq.worker.handlers import Timer, WorkerPlan
+from ferryq.worker.plans import Timer, WorkerPlan
 
 if TYPE_CHECKING:
     from ferryq.brokers import ServiceBus
@@ -53,10 +52,12 @@ class App:
         self.topics: dict[str, Topic] = {}
         self.hooks = Hooks()
         self._pools: dict[str, Options] = {}
-        self._database, self._broker, self._listen_url = database, broker, listen_url
+        self._database, self.given_broker, self._listen_url = database, broker, listen_url
         self._directory = Path.cwd()
-        self._config = Path(config).absolute() if config else None
+        config = config or os.environ.get("FERRYQ_CONFIG")
+        self.config_path = Path(config).absolute() if config else None
         self._declared: dict[str, Options] = {}
+        self._declared_for_scratch: dict[str, Options] = {}
         self._store: Store | None = None
         self._lock = threading.RLock()
 
@@ -126,6 +127,12 @@ class App:
             self._remember(name, options)
         return queue
 
+    def forget(self, name: str) -> None:
+        """After a queue or topic has been removed from the database."""
+        with self._lock:
+            for known in (self.queues, self.topics, self._declared, self._declared_for_scratch):
+                known.pop(name, None)
+
     def _remember(self, name: str, options: Options) -> None:
         """Keep what other processes need, to be stored when the app is next used."""
         with self._lock:
@@ -156,11 +163,7 @@ class App:
         """Handle messages until none is ready."""
         from ferryq.running import Worker
 
-        worker = Worker(self.drain_plan(concurrency), self.store)
-        report = worker.run()
-        if worker.signalled:
-            signal.raise_signal(worker.signalled)
-        return report
+        return Worker(self.drain_plan(concurrency), self.store).run_within_program()
 
     def worker(
         self,
@@ -209,6 +212,10 @@ class App:
         served = {queue: queues[queue] for pool in chosen for queue in pool.priorities}
         return WorkerPlan(served, chosen, options.get("grace", DEFAULT_GRACE))
 
+    def command_plan(self, pools: list[str] | None, flags: Options, *, drains: bool) -> WorkerPlan:
+        plan = replace(self.plan(pools, self.config.worker | flags), drains=drains)
+        return planning.with_slots(plan, flags.get("concurrency"), every_pool=bool(pools))
+
     def drain_plan(self, concurrency: int) -> WorkerPlan:
         most = settings.bounds(concurrency, "concurrency").most
         plan = self.plan(None, self.config.worker)
@@ -218,7 +225,7 @@ class App:
     @cached_property
     def config(self) -> ConfigFile:
         default = self._directory / settings.FILE_NAME
-        path = self._config or (default if default.exists() else None)
+        path = self.config_path or (default if default.exists() else None)
         return ConfigFile.read(path) if path else ConfigFile()
 
     @property
@@ -243,6 +250,20 @@ class App:
             vars(self).pop("replies", None)
             return before
 
+    @contextmanager
+    def on_scratch(self, store: Store) -> Iterator[None]:
+        """Use this store for a while. What is declared meanwhile never reaches the app's own."""
+        with self._lock:
+            own, earlier = self._declared, self._declared_for_scratch
+            self._declared = {it: earlier.get(it, {}) | own.get(it, {}) for it in earlier | own}
+            before = self.swap(store)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._declared_for_scratch, self._declared = self._declared, own
+                self.swap(before)
+
     def _open(self, override: Location | None) -> Store:
         file = self.config
         given = override or self._database or os.environ.get("FERRYQ_DATABASE")
@@ -253,7 +274,7 @@ class App:
             )
         directory = self._directory if given else file.directory
         database = open_database(location, self._listen_url or file.listen_url, directory)
-        if not (broker := self._broker or os.environ.get("FERRYQ_BROKER") or file.broker):
+        if not (broker := self.given_broker or os.environ.get("FERRYQ_BROKER") or file.broker):
             return Store(database)
         from ferryq.brokers import open_broker
         from ferryq.brokers.store import BrokerStore

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from ferryq import config, hooks, limits, stats
-from ferryq.errors import InvalidMessage
+from ferryq.errors import ConfigError, InvalidMessage
 from ferryq.letters import Letter, letters
 from ferryq.outgoing import SendOptions, all_drafted, drafted, with_extras, with_options
 from ferryq.session import Session
@@ -96,6 +96,10 @@ class Destination:
         """`peek`, read a page at a time."""
         if state not in STATES:
             raise config.unknown("state", state, STATES)
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise ConfigError(
+                f"limit must be a count of messages, or None for all, not {limit!r:.60}"
+            )
         if state in ("ready", "running"):
             self.app.store.require("peek")
         with self.app.store.reading() as link:

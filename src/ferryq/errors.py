@@ -1,5 +1,7 @@
 """What Ferryq raises, and what a handler raises to steer its message."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 
@@ -9,6 +11,10 @@ class FerryqError(Exception):
 
 class ConfigError(FerryqError, ValueError):
     """A setting, name, filter or declaration is not valid."""
+
+
+class MissingExtra(ConfigError, ImportError):
+    """A feature needs a package that is not installed."""
 
 
 class InvalidMessage(FerryqError, ValueError):
@@ -49,3 +55,15 @@ class Reject(Exception):
     def __init__(self, reason: str = "rejected") -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the imports that an optional extra makes possible."""
+    try:
+        yield
+    except MissingExtra:
+        raise
+    except ImportError as error:
+        module = f" (there is no module {error.name})" if error.name else ""
+        raise MissingExtra(f'this needs an extra{module}: pip install "ferryq[{extra}]"') from None

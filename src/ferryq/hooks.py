@@ -10,7 +10,8 @@ from typing import Any, Protocol, TypeVar
 from ferryq.errors import ConfigError
 from ferryq.storage.rows import Draft
 from ferryq.storage.store import Store
-from ferryq.worker.handlers import Handler, QueuePlan
+from ferryq.worker.handlers import Handler
+from ferryq.worker.plans import QueuePlan
 
 T = TypeVar("T")
 
@@ -86,7 +87,3 @@ def needs_await(tx: Any) -> ConfigError:
     return ConfigError(
         f"tx is an asynchronous {type(tx).__name__}; use `await queue.asend(body, tx=tx)`"
     )
-
-
-def missing(extra: str) -> ImportError:
-    return ImportError(f'this integration needs an extra: pip install "ferryq[{extra}]"')

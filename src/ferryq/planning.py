@@ -8,7 +8,7 @@ from ferryq.errors import ConfigError
 from ferryq.policy import priority
 from ferryq.policy.retry import Retries
 from ferryq.queue import Queue
-from ferryq.worker.handlers import PoolPlan, QueuePlan
+from ferryq.worker.plans import DEFAULT_LEASE, PoolPlan, QueuePlan, WorkerPlan
 
 DEFAULT_POOL = "default"
 DEFAULT_CONCURRENCY = Bounds(16, 16)
@@ -25,7 +25,7 @@ def queue_plans(queues: Mapping[str, Queue], file: ConfigFile) -> dict[str, Queu
                 name,
                 {kind: it.handler(overrides) for kind, it in queue.registrations.items()},
                 Retries(options.get("attempts", 25), options.get("retry_delay", 1.0)),
-                lease=options.get("lease", 15.0),
+                lease=options.get("lease", DEFAULT_LEASE),
                 aging=options.get("aging"),
                 targets=options.get("targets", {}),
                 rate=options.get("rate"),
@@ -73,6 +73,17 @@ def pool_plans(
         plan = _pool_plan(DEFAULT_POOL, options | {"queues": list(uncovered)}, known, handled)
         plans[DEFAULT_POOL] = replace(plan, priorities=uncovered, strict=False)
     return plans
+
+
+def with_slots(plan: WorkerPlan, slots: Bounds | None, *, every_pool: bool) -> WorkerPlan:
+    """A --concurrency flag, which beats the file, sizes the default pool or each chosen one."""
+    pools = [
+        replace(pool, concurrency=slots)
+        if slots and (every_pool or pool.name == DEFAULT_POOL)
+        else pool
+        for pool in plan.pools
+    ]
+    return replace(plan, pools=pools)
 
 
 def _pool_plan(

@@ -12,7 +12,8 @@ from ferryq.errors import ConfigError
 from ferryq.policy.priority import ALL, Priority, level, levels
 from ferryq.registration import Registration
 from ferryq.storage import declarations, editing
-from ferryq.worker.handlers import Form, Timer
+from ferryq.worker.handlers import Form
+from ferryq.worker.plans import Timer
 
 if TYPE_CHECKING:
     from ferryq.app import App

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Self
 from ferryq.errors import ConfigError, TransactionError
 from ferryq.storage.store import Store
 from ferryq.worker.dispatcher import Dispatcher
-from ferryq.worker.handlers import WorkerPlan
 from ferryq.worker.meter import Report
+from ferryq.worker.plans import WorkerPlan
 from ferryq.worker.slots import Slots
 
 if TYPE_CHECKING:
@@ -39,9 +39,20 @@ class Worker:
 
     def run(self) -> Report:
         """Work until SIGTERM, Ctrl-C or `stop`. A second signal ends the grace period."""
-        with self._stopped_by_signals():
-            self._run(self._open(None))
+        self.signalled = None
+        try:
+            with self._stopped_by_signals():
+                self._run(self._open(None))
+        finally:
+            self._stopped = False
         return self.report
+
+    def run_within_program(self) -> Report:
+        """`run`, after which a signal that stopped it takes its usual effect."""
+        report = self.run()
+        if self.signalled:
+            signal.raise_signal(self.signalled)
+        return report
 
     def stop(self, grace: float | None = None) -> None:
         """Stop claiming, commit what is done, and release the rest within the grace period."""

@@ -79,15 +79,14 @@ class Stats(Counts):
 def read(store: Store, link: Link, queues: list[str]) -> dict[str, Stats]:
     """Blocked keys take queries of their own, so they are looked for only in a single queue."""
     declarations = store.catalog.current(link)
-    with counting.census(link, queues) as tallies:
-        now = link.database.now()
-        return {
-            queue: Stats.of(
-                store.counts(link, queue),
-                declarations[queue].paused,
-                counting.blocked_keys(link, queue) if len(queues) == 1 else [],
-                {level: max(0.0, now - since) for level, since in tally.oldest.items()},
-                tally.estimated,
-            )
-            for queue, tally in tallies.items()
-        }
+    tallies, now = store.census(link, queues), link.database.now()
+    return {
+        queue: Stats.of(
+            tally.counts,
+            declarations[queue].paused,
+            counting.blocked_keys(link, queue) if len(queues) == 1 else [],
+            {level: max(0.0, now - since) for level, since in tally.oldest.items()},
+            tally.estimated,
+        )
+        for queue, tally in tallies.items()
+    }

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -55,7 +54,7 @@ class Sandbox:
             store = self._store = exits.enter_context(self._scratch())
             exits.callback(setattr, self, "_store", None)
             exits.callback(store.close)
-            exits.callback(self.app.swap, self.app.swap(store))
+            exits.enter_context(self.app.on_scratch(store))
             exits.enter_context(_recording(store))
             self._exits = exits.pop_all()
         return self
@@ -107,9 +106,7 @@ class Sandbox:
                 worker.stop()
 
         worker = Worker(replace(self.app.drain_plan(1), on_error=on_error), self._open)
-        report = worker.run()
-        if worker.signalled:
-            signal.raise_signal(worker.signalled)
+        report = worker.run_within_program()
         if errors:
             raise errors[0]
         return report
@@ -143,7 +140,7 @@ def _temporary_file() -> Iterator[Store]:
 @contextmanager
 def _new_database(server: str) -> Iterator[Store]:
     checked = open_database(server)
-    if checked.single_writer:
+    if checked.dialect == "sqlite":
         raise ConfigError("a sandbox's server must be a postgresql:// URL; omit it for SQLite")
     import psycopg
 
@@ -166,7 +163,7 @@ def _new_database(server: str) -> Iterator[Store]:
 
 @contextmanager
 def _recording(store: Store) -> Iterator[None]:
-    on_sqlite = store.database.single_writer
+    on_sqlite = store.database.dialect == "sqlite"
     with store.writing() as link:
         for statement in RECORD_ON_SQLITE if on_sqlite else RECORD_ON_POSTGRES:
             link.run(statement)

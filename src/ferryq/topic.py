@@ -37,8 +37,18 @@ class Topic(Destination):
         with store.writing() as link:
             declarations.change(link, {queue: lambda _: None})
             editing.discard_all(link, queue)
-        self.app.queues.pop(queue, None)
+        self.app.forget(queue)
         return True
+
+    def remove(self) -> None:
+        """Free the name for a queue, which inherits the topic's dead letters."""
+        if names := self.subscriptions():
+            raise ConfigError(
+                f"{self.name!r} still has the subscription {next(iter(names))!r}; remove that first"
+            )
+        with self.app.store.writing() as link:
+            declarations.change(link, {self.name: lambda _: None})
+        self.app.forget(self.name)
 
     def _queue_name(self, name: str) -> str:
         name = limits.checked_name(name, "a subscription's name", ConfigError)

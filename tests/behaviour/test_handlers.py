@@ -173,3 +173,18 @@ def test_without_an_annotation_dates_and_decimals_are_their_json_strings(app, or
     orders.send(FIELDS)
     app.drain()
     assert seen == [AS_TEXT | {"count": 2}]
+
+
+def test_a_worker_can_run_again_after_a_stop(app, orders, seen):
+    orders.handler()(lambda message: (seen.append(message.body), worker.stop()))
+    worker = app.worker()
+    for body in ("first", "second"):
+        orders.send(body)
+        worker.run()
+    assert seen == ["first", "second"]
+
+
+@pytest.mark.parametrize("limit", [-1, "3"])
+def test_a_bad_limit_is_refused_by_name(orders, limit):
+    with pytest.raises(ferryq.ConfigError, match="limit must be a count"):
+        orders.dead_letters(limit)

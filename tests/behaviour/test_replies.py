@@ -117,3 +117,15 @@ def test_a_plain_handler_can_wait_for_another(app, orders):
     orders.handler()(lambda message: prices.request(message.body).result(20) * 2)
     with app.worker():
         assert orders.request("tea").result(20) == 6
+
+
+@pytest.mark.parametrize("result", [[*"abcde"], {"a": 1}, "abc"])
+def test_a_list_handlers_whole_result_goes_to_no_caller(app, result):
+    orders = app.queue("orders", attempts=1)
+    orders.transacted_many()(lambda messages, tx: result)
+    requests = [orders.request(n) for n in range(3)]
+    orders.send("asks for nothing")
+    assert app.drain().handled == 1
+    for request in requests:
+        with pytest.raises(ferryq.RequestFailed, match="one value for each message"):
+            request.result(10)

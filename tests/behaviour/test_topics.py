@@ -141,3 +141,37 @@ def test_a_name_is_a_topic_or_a_queue_but_not_both(app, orders, events):
         app.topic("orders")
     with pytest.raises(ferryq.ConfigError, match="already a topic"):
         app.queue("events")
+
+
+@pytest.mark.needs("topics")
+@pytest.mark.parametrize("delay", [None, 60])
+def test_a_queue_with_messages_cannot_become_a_topic(orders, another_app, delay):
+    orders.send("tea", delay=delay)
+    with pytest.raises(ferryq.ConfigError, match="is a queue with messages"):
+        another_app().topic("orders").subscriptions()
+
+
+@pytest.mark.needs("topics")
+def test_a_queue_with_a_worker_cannot_become_a_topic(app, orders, note, another_app):
+    orders.handler()(note)
+    with app.worker(), pytest.raises(ferryq.ConfigError, match="a worker serves"):
+        another_app().topic("orders").subscriptions()
+
+
+@pytest.mark.needs("topics")
+def test_a_topic_made_by_mistake_is_noticed_and_can_be_removed(app, note, seen, another_app):
+    mistake = another_app().topic("orders")
+    mistake.subscription("audit", "amount > 100")
+    with pytest.raises(ferryq.ConfigError, match="still has the subscription 'audit'"):
+        mistake.remove()
+    orders = app.queue("orders")
+    orders.handler()(note)
+    orders.send("tea")
+    with pytest.raises(ferryq.ConfigError, match="is a topic in this database"):
+        app.drain()
+
+    mistake.unsubscribe("audit")
+    mistake.remove()
+    orders.retry_dead()
+    app.drain()
+    assert seen == ["tea"]

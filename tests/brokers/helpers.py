@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 
+from ferryq.brokers.consumer import Capacity
 from ferryq.brokers.envelope import Envelope
 from tests.support import databases
 from tests.support.waiting import wait_until
@@ -26,10 +27,13 @@ def bodies(deliveries):
     return [msgspec.json.decode(delivery.envelope.body) for delivery in deliveries]
 
 
+ROOMY = Capacity(200, bytes=2**24)
+
+
 class Inbox:
     """A consumer of one layout, with calls that wait."""
 
-    def __init__(self, broker, layout, capacity=None):
+    def __init__(self, broker, layout, capacity=ROOMY):
         self.arrived = threading.Event()
         self.consumer = broker.consume(layout.lanes(), self.arrived.set, capacity)
         self.lane = layout.lanes()[0]

@@ -108,7 +108,7 @@ def test_features_are_refused_by_name(closed_port):
     broker = open_broker(SERVICEBUS.format(port=closed_port))
     broker.require("topics")
     with pytest.raises(ConfigError, match="Service Bus cannot support order_key"):
-        broker.require("topics", "order_key")
+        broker.require("order_key")
 
 
 def test_levels_can_be_configured():

@@ -46,7 +46,7 @@ def test_close_settles_what_was_completed_and_gives_back_the_rest(broker, queue,
     assert all(delivery.redelivered for delivery in again)
 
 
-@pytest.mark.parametrize("capacity", [Capacity(5), Capacity(100, bytes=50_000)])
+@pytest.mark.parametrize("capacity", [Capacity(5, bytes=2**24), Capacity(100, bytes=50_000)])
 def test_what_is_held_is_bounded(broker, queue, consume, capacity):
     sent = [envelope(bytes([n]) * 10_000) for n in range(20)]
     broker.publish(queue, sent)

@@ -71,3 +71,28 @@ def test_subscriptions_steer_the_next_send(command, app):
     command("subscriptions", "remove", "events", "eu", "--discard")
     remaining = command.json("subscriptions", "list")
     assert remaining == [{"topic": "events", "name": "big", "filter": "amount > 100"}]
+
+    command("subscriptions", "remove", "events", "big", "--discard")
+    assert command("subscriptions", "remove", "events") == "Removed the topic events.\n"
+
+
+@sqlite_only
+def test_looking_stores_nothing_from_the_settings_file(command, app):
+    orders = app.queue("orders", priority_rules={"vip = TRUE": "high"})
+    orders.send("tea")
+    command.write("ferryq.toml", "[queues.orders]\npriority_rules = {}")
+    command("stats")
+    command("peek", "orders")
+    assert orders.find(orders.send("cake", properties={"vip": True})).priority == 10
+
+
+def test_config_applies_to_an_app_that_is_used_on_import(cli):
+    cli.write("ferryq.toml", 'database = "dev.db"')
+    cli.write("live.toml", 'database = "live.db"')
+    handle = "app.queue('orders').handler()(print)\napp.queue('orders').stats()"
+    cli.write("shop.py", f"import ferryq\napp = ferryq.App()\n{handle}")
+    cli.write("fixed.py", f"import ferryq\napp = ferryq.App(config='ferryq.toml')\n{handle}")
+    cli("send", "orders", "--config", "live.toml", input="[1]")
+
+    assert "1 handled" in cli("worker", "shop:app", "--config", "live.toml", "--drain")
+    assert "drop --config" in cli.error("worker", "fixed:app", "--config", "live.toml")

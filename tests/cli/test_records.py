@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferryq.cli.records import field_of, read_records
+from ferryq.cli.records import read_records
+from ferryq.cli.records.fields import field_of
 from ferryq.errors import ConfigError, InvalidMessage
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

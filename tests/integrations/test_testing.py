@@ -124,3 +124,17 @@ def test_the_fixture_gives_each_test_a_fresh_database(tmp_path):
 
     assert "2 passed" in run.stdout
     assert not (tmp_path / "shop.db").exists()
+
+
+def test_what_a_test_declares_never_reaches_the_apps_own_database(app):
+    orders, events = app.queue("orders", priority_rules={"vip = true": "high"}), app.topic("events")
+    events.subscription("gone")
+    events.unsubscribe("gone")
+    with Sandbox(app):
+        app.queue("orders", priority_rules={})
+        events.subscription("for tests")
+
+    assert orders.find(orders.send(1, properties={"vip": True})).priority == 10
+    assert events.subscriptions() == {}
+    with Sandbox(app):  # A module that a test imports declares only once.
+        assert list(events.subscriptions()) == ["for tests"]

@@ -43,4 +43,4 @@ def test_the_least_urgent_handler_lends_first_unless_it_is_slow_to():
 
 
 def test_a_paused_handler_resumes_when_nothing_more_urgent_waits():
-    assert [should_resume((0, 0), it) for it in (None, (0, 0), (0, 1))] == [True, True, False]
+    assert [should_resume((0, 0), it) for it in ((0, -1), (0, 0), (0, 1))] == [True, True, False]

@@ -41,14 +41,13 @@ class Broker(ABC):
     def __init__(self, patience: float) -> None:
         self._patience = patience
 
-    def require(self, *features: str) -> None:
-        """Refuse by name any of these features that this broker cannot support."""
-        for feature in features:
-            if reason := self.unsupported.get(feature):
-                raise ConfigError(
-                    f"{self.name} cannot support {feature}, as {reason}: "
-                    "do without it, or keep these messages in the database"
-                )
+    def require(self, feature: str) -> None:
+        """Refuse the feature by name if this broker cannot support it."""
+        if reason := self.unsupported.get(feature):
+            raise ConfigError(
+                f"{self.name} cannot support {feature}, as {reason}: "
+                "do without it, or keep these messages in the database"
+            )
 
     def check(self, layouts: Iterable[QueueLayout]) -> None:
         """Refuse, without connecting, whatever this broker could not hold."""
@@ -79,10 +78,7 @@ class Broker(ABC):
 
     @abstractmethod
     def consume(
-        self,
-        lanes: Iterable[Lane],
-        on_arrival: Callable[[], object],
-        capacity: Capacity | None = None,
+        self, lanes: Iterable[Lane], on_arrival: Callable[[], object], capacity: Capacity
     ) -> Consumer:
         """Receive in the background. `on_arrival` runs there, and must not block or raise."""
 

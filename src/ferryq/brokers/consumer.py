@@ -16,7 +16,7 @@ class Capacity(NamedTuple):
     """How much of one lane a process may hold, waiting or taken."""
 
     messages: int
-    bytes: int = 16 * 2**20
+    bytes: int
 
 
 @dataclass(eq=False, slots=True)

@@ -31,7 +31,7 @@ LEASE = 20.0
 STEP, STEP_BYTES = 2000, 8 * MIB
 LAST_RELAY_SECONDS = 3.0
 # If a crash undoes a lease or a deletion, the message is merely relayed again.
-UNSYNCED = Terms(durable=False)
+REPEATABLE = Terms(durable=False)
 RING = Ring("ready", OUTBOX)
 
 WAITING = "ferryq_messages where queue = :outbox and state = 0"
@@ -69,6 +69,10 @@ def counts(link: Link, name: str) -> Counter[int]:
     """By priority."""
     sql = f"select priority, count(*) from {WAITING} and tenant = :name group by priority"
     return Counter(dict(link.rows(sql, outbox=OUTBOX, name=name)))
+
+
+def discard(link: Link, name: str) -> None:
+    link.run(f"delete from {WAITING} and tenant = :name", outbox=OUTBOX, name=name)
 
 
 def lines(link: Link) -> Iterator[tuple[int, str]]:
@@ -111,7 +115,7 @@ class Relay:
         return len(lease.rows)
 
     def _lease(self) -> Lease:
-        with self._database.transaction(UNSYNCED) as link:
+        with self._database.transaction(REPEATABLE) as link:
             link.lock(OUTBOX)
             seqs, room = [], STEP_BYTES
             for seq, size in self._unleased(link):
@@ -138,7 +142,7 @@ class Relay:
         if len(envelopes) < len(rows):
             raise StorageError(f"a row of {OUTBOX!r} for {name!r} is damaged: delete it")
         refused = self._publish(lease.declarations, name, envelopes)
-        with self._database.transaction(UNSYNCED) as link:
+        with self._database.transaction(REPEATABLE) as link:
             deleted = link.run(DELETE_ROWS, seqs=[row.seq for row in rows], until=lease.until)
             for envelope, reason in refused if deleted else ():
                 log.warning("%s: message %r is a dead letter: %s", name, envelope.id, reason)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from ferryq.brokers import outbox, receipts
 from ferryq.brokers.base import Broker
-from ferryq.brokers.bell import Arrivals, BrokerBell
+from ferryq.brokers.bell import BrokerBell
 from ferryq.brokers.declared import OUTBOX, is_carried, own_layout
 from ferryq.brokers.inbox import FIRST_SEQ, Held, Inbox
 from ferryq.errors import StorageError
@@ -27,7 +27,8 @@ from ferryq.storage.declarations import Catalog, Declarations
 from ferryq.storage.link import Kinds, Link
 from ferryq.storage.rings import Bell, Ring
 from ferryq.storage.rows import Reply, Row
-from ferryq.storage.source import CLAIMS_PER_WORKER, Outcomes, Source
+from ferryq.storage.source import Outcomes, Source
+from ferryq.storage.wake_pipe import WakePipe
 
 STILL_A_MEMBER = "select 1 from ferryq_workers where id = :id for update"
 
@@ -39,7 +40,7 @@ class BrokerSource(Source):
         super().__init__(database, lease)
         self._broker, self._catalog = broker, Catalog()
         self._declarations = Declarations(-1, {})
-        self._arrivals = Arrivals()
+        self._arrivals = WakePipe()
         self._relay = outbox.RelayThread(outbox.Relay(database, self._catalog, broker))
         self._last_settled = 0.0
         self._inboxes: dict[str, Inbox] = {}
@@ -62,7 +63,7 @@ class BrokerSource(Source):
     def _with_arrivals(self, rings: list[Ring]) -> list[Ring]:
         if outbox.RING in rings:
             self._relay.wake()
-        for queue, inbox in self._inboxes.copy().items() if self._arrivals.happened() else ():
+        for queue, inbox in self._inboxes.copy().items() if self._arrivals.was_woken() else ():
             priorities, has_strays = inbox.news()
             rings += [Ring("ready", queue, priority) for priority in priorities]
             if has_strays:
@@ -107,7 +108,7 @@ class BrokerSource(Source):
             if inbox and not inbox.follow(self._declarations, priorities):
                 self._inboxes.pop(queue).consumer.close()
             if priorities and is_carried(queue) and queue not in self._inboxes:
-                announce = self._arrivals.announce
+                announce = self._arrivals.wake
                 inbox = Inbox(self._broker, self._declarations, queue, interest, announce)
                 self._inboxes[queue] = inbox
                 opened.append(inbox)
@@ -218,7 +219,7 @@ class BrokerSource(Source):
         if (stored := self._checkpointed.get(row.seq, row)).seq < FIRST_SEQ:
             super().save_extras(queue, replace(stored, extras=row.extras))
             return
-        claim = self.worker * CLAIMS_PER_WORKER + next(self._numbers) % CLAIMS_PER_WORKER
+        claim = self._new_token()
         with self._settling:
             if not (inbox := self._inboxes.get(queue)) or not (held := inbox.out([row])):
                 return

@@ -9,7 +9,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from ferryq.brokers import outbox, packing
@@ -20,7 +19,8 @@ from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.source import BrokerSource
 from ferryq.errors import FerryqError
 from ferryq.storage import declarations as stored
-from ferryq.storage import replies, routing, sending
+from ferryq.storage import replies, routing, sending, workers
+from ferryq.storage.counting import Tally
 from ferryq.storage.database import Database
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
@@ -51,9 +51,7 @@ class BrokerStore(Store):
         self._warned: set[str] = set()
 
     def source(self, lease: float) -> Source:
-        database = self.database.twin()
-        database.skew = self.database.skew
-        return BrokerSource(database, lease, self.broker)
+        return BrokerSource(self.database.twin(), lease, self.broker)
 
     def close(self) -> None:
         super().close()
@@ -86,13 +84,17 @@ class BrokerStore(Store):
         with self.reading() as link:
             stored.change(link, marks)
 
-    def counts(self, link: Link, queue: str) -> Counter[tuple[str, int]]:
-        counts, declarations = super().counts(link, queue), self.catalog.current(link)
-        if not is_carried(queue):
-            return counts
+    def census(self, link: Link, queues: list[str]) -> dict[str, Tally]:
+        tallies = super().census(link, queues)
+        for queue in filter(is_carried, tallies):
+            self._count_carried(link, queue, tallies[queue].counts)
+        return tallies
+
+    def _count_carried(self, link: Link, queue: str, counts: Counter[tuple[str, int]]) -> None:
+        declarations = self.catalog.current(link)
         counts.update({("ready", level): n for level, n in outbox.counts(link, queue).items()})
         if declarations[queue].is_topic:
-            return counts
+            return
         layout, held = own_layout(declarations, queue), _reported_holdings(link, queue)
         # The database may know of queues that were never on the broker.
         with suppress(NotProvisioned):
@@ -101,7 +103,6 @@ class BrokerStore(Store):
                 ready = depth - running if self.broker.depth_counts_held else depth + waiting
                 counts["ready", layout.shown_as(lane)] += max(0, ready)
                 counts["running", layout.shown_as(lane)] += running
-        return counts
 
     # Sending
 
@@ -194,13 +195,10 @@ class BrokerStore(Store):
 def _reported_holdings(link: Link, queue: str) -> dict[str, tuple[int, int]]:
     """For each level: how many messages wait in live workers, and how many those are running."""
     totals: dict[str, tuple[int, int]] = {}
-    database = link.database
-    for worker, end, details in link.rows("select id, expires_at, details from ferryq_workers"):
-        if database.lease_end(worker, end) > database.now():
-            held = msgspec.json.decode(details).get("held", {}).get(queue, {})
-            for level, (waiting, running) in held.items():
-                before = totals.get(level, (0, 0))
-                totals[level] = before[0] + waiting, before[1] + running
+    for worker in workers.live(link):
+        for level, (waiting, running) in worker.get("held", {}).get(queue, {}).items():
+            before = totals.get(level, (0, 0))
+            totals[level] = before[0] + waiting, before[1] + running
     return totals
 
 

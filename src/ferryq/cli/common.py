@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -10,29 +11,11 @@ from typing import Annotated
 import typer
 
 from ferryq.app import App
-from ferryq.cli.terminal import console, plain, print_json
-from ferryq.config import ConfigFile, unknown
+from ferryq.config import unknown
 from ferryq.errors import ConfigError, FerryqError, StorageError
 from ferryq.insight import queue_names
 from ferryq.queue import Queue
 from ferryq.storage import open_database
-
-__all__ = [
-    "AppArgument",
-    "BrokerOption",
-    "ConfigOption",
-    "DatabaseOption",
-    "EncodingOption",
-    "FormatOption",
-    "JsonOption",
-    "QueueArgument",
-    "console",
-    "existing_queue",
-    "load_app",
-    "open_app",
-    "plain",
-    "print_json",
-]
 
 DatabaseOption = Annotated[
     str | None,
@@ -84,10 +67,16 @@ def open_app(
     *,
     create: bool = False,
 ) -> App:
-    """An app without handlers. A mistyped path leaves no file behind, unless `create` is set."""
+    """An app without handlers.
+
+    Unless `create` is set, a mistyped path leaves no file behind, and the queue options in the
+    settings file are not stored: that file may be meant for another database.
+    """
     app = App(_given(database), config=config, broker=broker)
+    if not create:
+        app.config = replace(app.config, queues={name: {} for name in app.config.queues})
     opened = app.store.database
-    if opened.single_writer and not create and not os.path.exists(opened.location):
+    if opened.dialect == "sqlite" and not create and not os.path.exists(opened.location):
         raise StorageError(
             f"there is no database at {opened.label}; "
             "check the path, or create it with `ferryq migrate`"
@@ -99,19 +88,25 @@ def load_app(
     target: str, database: str | None = None, config: Path | None = None, broker: str | None = None
 ) -> App:
     """The user's own app, from `module:name`, looked for in the current directory first."""
+    broker_flag = broker if broker != os.environ.get("FERRYQ_BROKER") else None
     # Set before the import, as a module may use its app straight away.
-    for variable, value in (("FERRYQ_DATABASE", _given(database)), ("FERRYQ_BROKER", broker)):
-        if value:
-            os.environ[variable] = value
+    flags = {"DATABASE": _given(database), "BROKER": broker, "CONFIG": config and config.absolute()}
+    os.environ.update({f"FERRYQ_{name}": str(value) for name, value in flags.items() if value})
     app = _imported(target)
-    if config:
-        app.config = ConfigFile.read(config)
+    if config and app.config_path and app.config_path.resolve() != config.resolve():
+        raise _overruled(target, "config", f"settings file, {app.config_path}")
+    if broker_flag and app.given_broker not in (None, broker_flag):
+        raise _overruled(target, "broker", "broker")
     if database and open_database(database).location != app.store.database.location:
-        raise ConfigError(
-            f"{target} names its own database, {app.store.database.label}, which always wins; "
-            "drop --database, or write App() without one"
-        )
+        raise _overruled(target, "database", f"database, {app.store.database.label}")
     return app
+
+
+def _overruled(target: str, flag: str, own: str) -> ConfigError:
+    return ConfigError(
+        f"{target} names its own {own}, which always wins; "
+        f"drop --{flag}, or write App() without one"
+    )
 
 
 def _given(database: str | None) -> str | None:

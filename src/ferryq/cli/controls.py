@@ -1,4 +1,4 @@
-"""`ferryq pause`, `resume` and `migrate`."""
+"""`ferryq pause` and `resume`."""
 
 from typing import Annotated
 
@@ -8,15 +8,13 @@ from ferryq.cli.common import (
     BrokerOption,
     ConfigOption,
     DatabaseOption,
-    JsonOption,
     QueueArgument,
     existing_queue,
     open_app,
 )
-from ferryq.cli.terminal import describe_levels, print_json, say
+from ferryq.cli.terminal import describe_levels, say
 from ferryq.errors import ConfigError
 from ferryq.queue import Queue
-from ferryq.storage.database import SCHEMA_VERSION
 
 PriorityOption = Annotated[
     str | None,
@@ -64,18 +62,3 @@ def _served(queue: Queue) -> Queue:
 def _show_pause(queue: Queue) -> None:
     paused = queue.app.store.declarations()[queue.name].paused
     say(f"{queue.name} is {f'paused for {describe_levels(paused)}' if paused else 'not paused'}.")
-
-
-def migrate(
-    database: DatabaseOption = None, config: ConfigOption = None, as_json: JsonOption = False
-) -> None:
-    """Create Ferryq's tables, or check that they are up to date.
-
-    First use does the same. Run this where the application's role may not create tables.
-    """
-    store = open_app(database, config, create=True).store
-    store.declarations()
-    if as_json:
-        print_json({"database": store.database.label, "schema_version": SCHEMA_VERSION})
-    else:
-        say(f"{store.database.label} is at schema version {SCHEMA_VERSION}.")

@@ -14,8 +14,9 @@ from ferryq.cli.common import (
     open_app,
 )
 from ferryq.cli.letters import LimitOption, as_data, print_letter, print_letters
-from ferryq.cli.terminal import complain, counted, print_json, say
+from ferryq.cli.terminal import complain, print_json, say
 from ferryq.errors import ConfigError
+from ferryq.insight.wording import counted
 from ferryq.letters import Letter
 from ferryq.queue import Queue
 

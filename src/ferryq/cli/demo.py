@@ -16,7 +16,8 @@ import typer
 from ferryq import App, FerryqError, Message, Outgoing, Queue
 from ferryq.cli.common import JsonOption, open_app
 from ferryq.cli.scratch import clean_up_on_sigterm, scratch_queue, unique_name
-from ferryq.cli.terminal import counted, print_json, print_table, say
+from ferryq.cli.terminal import print_json, print_table, say
+from ferryq.insight.wording import counted
 from ferryq.policy.priority import band
 
 BACKLOG = 20_000
@@ -58,7 +59,7 @@ class Shop:
     def __init__(self, app: App, ledger: str) -> None:
         self.sent = Totals()
         self._app, self._ledger = app, ledger
-        marks = "?, ?" if app.store.database.single_writer else "%s, %s"
+        marks = "?, ?" if app.store.database.dialect == "sqlite" else "%s, %s"
         self._insert = f"insert into {ledger} values ({marks})"
         self._started: dict[int, tuple[int, float]] = {}
         """The priority of each order, and when its handler last ran."""

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ferryq.cli.terminal import describe_priority, print_table, say
+from ferryq.cli.terminal import print_table, say
+from ferryq.insight import wording
 from ferryq.letters import Letter
 
 PREVIEW = 80
@@ -28,7 +29,7 @@ def print_letters(letters: list[Letter]) -> None:
         (
             [
                 letter.id,
-                describe_priority(letter.priority),
+                wording.priority(letter.priority),
                 letter.kind,
                 letter.attempt,
                 _text(letter.since),

@@ -22,7 +22,7 @@ COMMANDS = {
     "pause": "controls",
     "resume": "controls",
     "subscriptions": "subscriptions",
-    "migrate": "controls",
+    "migrate": "migrate",
     "provision": "provision",
     "top": "top",
     "dashboard": "dashboard",

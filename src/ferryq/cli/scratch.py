@@ -8,7 +8,7 @@ from typing import Unpack
 
 from ferryq.app import App
 from ferryq.queue import Queue, QueueOptions
-from ferryq.storage import declarations, editing
+from ferryq.storage import editing
 
 
 def unique_name(purpose: str) -> str:
@@ -25,9 +25,6 @@ def scratch_queue(app: App, name: str, **options: Unpack[QueueOptions]) -> Itera
     try:
         yield app.queue(name, **options)
     finally:
-        del app.queues[name]
+        app.forget(name)
         with app.store.writing() as link:
-            editing.discard_all(link, name)
-            declarations.change(link, {name: lambda _: None})
-            link.run("delete from ferryq_history where queue = :name", name=name)
-            link.run("delete from ferryq_ids where queue = :name", name=name)
+            editing.erase(link, name)

@@ -24,9 +24,10 @@ from ferryq.cli.common import (
 from ferryq.cli.records import read_records
 from ferryq.cli.records.formats import FORMATS
 from ferryq.cli.records.outgoing import Messages
-from ferryq.cli.records.source import Records
-from ferryq.cli.terminal import console, counted, print_json, say
+from ferryq.cli.records.text import Records
+from ferryq.cli.terminal import console, print_json, say
 from ferryq.errors import ConfigError
+from ferryq.insight.wording import counted
 from ferryq.outgoing import RefusedItem
 
 STANDARD_INPUT = "-"

@@ -14,8 +14,8 @@ from ferryq.cli.common import (
     existing_queue,
     open_app,
 )
-from ferryq.cli.terminal import describe_levels, describe_priority, print_json, print_table, say
-from ferryq.insight import queue_names
+from ferryq.cli.terminal import describe_levels, print_json, print_table, say
+from ferryq.insight import queue_names, wording
 from ferryq.stats import STATES, Counts, Stats, read
 from ferryq.storage.counting import blocked_keys
 
@@ -68,7 +68,7 @@ def _print(found: dict[str, Stats]) -> None:
     for name, each in found.items():
         rows.append([name, "all", *_cells(each)])
         for level, counts in each.by_priority.items():
-            rows.append(["", describe_priority(level), *_cells(counts)])
+            rows.append(["", wording.priority(level), *_cells(counts)])
         if each.estimated:
             notes.append(f"{name} is too long to count, so its large figures are estimates.")
         if each.paused:

@@ -7,15 +7,15 @@ import typer
 
 from ferryq.app import App
 from ferryq.cli.common import BrokerOption, ConfigOption, DatabaseOption, JsonOption, open_app
-from ferryq.cli.terminal import counted, print_json, print_table, say
+from ferryq.cli.terminal import print_json, print_table, say
 from ferryq.config import unknown
 from ferryq.errors import ConfigError
+from ferryq.insight.wording import counted
 from ferryq.topic import Filter, Topic
 
 subscriptions = typer.Typer(help="List, set or remove the subscriptions of topics.")
 
 TopicArgument = Annotated[str, typer.Argument(metavar="TOPIC")]
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The subscription's name.")]
 
 
 @subscriptions.command("list")
@@ -48,7 +48,7 @@ def list_subscriptions(
 @subscriptions.command("set")
 def set_subscription(
     topic: TopicArgument,
-    name: NameArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The subscription's name.")],
     filter: Annotated[
         str | None,
         typer.Option(
@@ -71,7 +71,10 @@ def set_subscription(
 @subscriptions.command()
 def remove(
     topic: TopicArgument,
-    name: NameArgument,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="NAME", help="Without it, the topic itself, once it has none."),
+    ] = None,
     discard: Annotated[
         bool, typer.Option("--discard", help="Also if it holds messages, which are deleted.")
     ] = False,
@@ -79,9 +82,12 @@ def remove(
     config: ConfigOption = None,
     broker: BrokerOption = None,
 ) -> None:
-    """Remove a subscription."""
-    app = open_app(database, config, broker)
-    found = _existing_topic(app, topic)
+    """Remove a subscription, or a topic."""
+    found = _existing_topic(open_app(database, config, broker), topic)
+    if name is None:
+        found.remove()
+        say(f"Removed the topic {topic}.")
+        return
     if name not in (names := found.subscriptions()):
         raise unknown(f"subscription of {topic}:", name, names)
     queue = found.subscription(name)

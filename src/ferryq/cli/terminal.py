@@ -74,14 +74,6 @@ def _cell(value: object) -> str:
     return "-" if value is None else plain(value)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def describe_priority(level: int) -> str:
-    return next((name for name, named in priority.NAMED.items() if named == level), str(level))
-
-
 def describe_levels(levels: frozenset[int]) -> str:
     """Such as "priority low, 5 to 7"."""
     if levels == priority.ALL:

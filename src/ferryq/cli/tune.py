@@ -27,12 +27,13 @@ from ferryq.cli.records import read_records
 from ferryq.cli.scratch import clean_up_on_sigterm
 from ferryq.cli.terminal import console, print_json, print_table, say
 from ferryq.cli.tuning import plots
-from ferryq.cli.tuning.sandbox import Sandbox
+from ferryq.cli.tuning.scratch_database import ScratchDatabase
 from ferryq.cli.tuning.trials import Result, Setting, Trials, recommended
 from ferryq.config import unknown
 from ferryq.errors import ConfigError
 from ferryq.outgoing import Outgoing
-from ferryq.worker.handlers import Handler, WorkerPlan
+from ferryq.worker.handlers import Handler
+from ferryq.worker.plans import WorkerPlan
 
 BATCHES = (1, 5, 10, 20, 50, 100, 200, 500, 1000)
 CONCURRENCIES = (1, 2, 4)
@@ -95,7 +96,7 @@ def tune(
 
     clean_up_on_sigterm()
     logging.getLogger("ferryq").setLevel(logging.ERROR)  # failures are counted in the table
-    trials = Trials(handler, items, Sandbox(app, scratch, reset or []).queue)
+    trials = Trials(handler, items, ScratchDatabase(app, scratch, reset or []).queue)
     results = [*map(trials.measure, _with_progress(settings))]
 
     chosen = recommended(results)

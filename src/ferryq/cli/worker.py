@@ -1,7 +1,7 @@
 """`ferryq worker`: run an app's handlers, in this process or in several."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -20,12 +20,13 @@ from ferryq.cli.common import (
 )
 from ferryq.cli.logs import LogFormat
 from ferryq.cli.processes import Supervisor
-from ferryq.cli.terminal import counted, print_json, say
+from ferryq.cli.terminal import print_json, say
 from ferryq.config import Options
 from ferryq.errors import ConfigError, FerryqError
+from ferryq.insight.wording import counted
 from ferryq.planning import DEFAULT_POOL
 from ferryq.running import Worker
-from ferryq.worker.handlers import PoolPlan, WorkerPlan
+from ferryq.worker.plans import WorkerPlan
 
 log = logging.getLogger("ferryq")
 
@@ -53,17 +54,12 @@ class Recipe:
         return app
 
     def plan(self, app: App) -> WorkerPlan:
-        plan = app.plan(self.pools, app.config.worker | self.flags)
+        plan = app.command_plan(self.pools, self.flags, drains=self.drain)
         if not plan.queues:
             raise ConfigError(
                 f"{self.target} has no handlers to run; import the modules that register them"
             )
-        return replace(plan, pools=[*map(self._sized, plan.pools)], drains=self.drain)
-
-    def _sized(self, pool: PoolPlan) -> PoolPlan:
-        if "concurrency" in self.flags and (self.pools or pool.name == DEFAULT_POOL):
-            return replace(pool, concurrency=self.flags["concurrency"])
-        return pool
+        return plan
 
 
 def worker(

@@ -4,12 +4,10 @@ import socket
 
 from starlette.types import ASGIApp
 
-from ferryq.errors import ConfigError
+from ferryq.errors import needing_extra
 
-try:
+with needing_extra("dashboard"):
     import uvicorn
-except ModuleNotFoundError:
-    raise ConfigError('the dashboard needs uvicorn: pip install "ferryq[dashboard]"') from None
 
 
 def run(site: ASGIApp, listener: socket.socket) -> None:

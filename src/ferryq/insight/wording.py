@@ -19,7 +19,7 @@ _UNITS = (("d", 172800, 86400), ("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1)
 
 
 def priority(level: int) -> str:
-    return _NAMES.get(level, f"{level:+}")
+    return _NAMES.get(level, str(level))
 
 
 def count(number: int, estimated: bool = False) -> str:

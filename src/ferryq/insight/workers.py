@@ -1,8 +1,9 @@
-"""The workers whose leases are in force."""
+"""Live workers and their pools."""
 
 import msgspec
 from msgspec import Struct
 
+from ferryq.storage import workers
 from ferryq.storage.link import Link
 
 
@@ -24,10 +25,5 @@ class WorkerView(Struct):
 
 
 def live_workers(link: Link) -> list[WorkerView]:
-    database = link.database
-    workers = [
-        msgspec.json.decode(details, type=WorkerView)
-        for id, until, details in link.rows("select id, expires_at, details from ferryq_workers")
-        if database.lease_end(id, until) >= database.now()
-    ]
-    return sorted(workers, key=lambda worker: (worker.host, worker.pid))
+    found = msgspec.convert(workers.live(link), list[WorkerView])
+    return sorted(found, key=lambda worker: (worker.host, worker.pid))

@@ -10,20 +10,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from ferryq import App, Message, Retry, hooks
+from ferryq import App, Message, Retry
+from ferryq.errors import needing_extra
 from ferryq.outgoing import with_extras
 from ferryq.storage.rows import Draft, Extras
-from ferryq.worker.handlers import Form, Handler, Scope
+from ferryq.worker.handlers import Around, Form, Handler, ScopeMaker
 
-try:
+with needing_extra("otel"):
     from opentelemetry import propagate, trace
     from opentelemetry.context import Context
     from opentelemetry.trace import Link, Span, SpanKind, StatusCode, TracerProvider
-except ImportError:
-    raise hooks.missing("otel") from None
 
 T = TypeVar("T")
-ScopeMaker = Callable[[Any], Scope]
 
 _batch: ContextVar[Span | None] = ContextVar("ferryq_batch_span", default=None)
 
@@ -119,14 +117,13 @@ class Tracing:
                 raise
 
 
-class BatchScope:
-    """A span for the batch's transaction, around whatever scope the handler has of its own."""
+class BatchScope(Around):
+    """A span for the batch's transaction."""
 
     def __init__(
         self, tracer: trace.Tracer, name: str, inner: ScopeMaker | None, connection: Any
     ) -> None:
-        self._inner = inner(connection) if inner else None
-        self.tx = self._inner.tx if self._inner else connection
+        super().__init__(inner, connection)
         self._span = None
         if _batch.get() is None:
             self._span = tracer.start_span(
@@ -134,17 +131,12 @@ class BatchScope:
             )
             _batch.set(self._span)
 
-    def flush(self) -> None:
-        if self._inner:
-            self._inner.flush()
-
     def close(self, committed: bool) -> None:
         if self._span:
             _batch.set(None)
             self._span.set_attribute("ferryq.committed", committed)
             self._span.end()
-        if self._inner:
-            self._inner.close(committed)
+        super().close(committed)
 
 
 def _attributes(operation: str, name: str) -> dict[str, str]:

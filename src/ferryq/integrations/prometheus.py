@@ -12,15 +12,13 @@ from urllib.parse import parse_qs
 
 from ferryq import insight
 from ferryq.app import App
-from ferryq.errors import ConfigError, StorageError
+from ferryq.errors import ConfigError, StorageError, needing_extra
 from ferryq.stats import STATES
 
-try:
+with needing_extra("prometheus"):
     from prometheus_client import generate_latest
     from prometheus_client.core import GaugeMetricFamily as Gauge
     from prometheus_client.registry import Collector
-except ModuleNotFoundError:
-    raise ConfigError('metrics need their library: pip install "ferryq[prometheus]"') from None
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

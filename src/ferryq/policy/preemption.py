@@ -12,5 +12,5 @@ def should_lend(own: Rank, running: Iterable[Rank], waiting: Rank, waited: float
     return waiting > own and (waited >= PATIENCE or all(own <= other for other in running))
 
 
-def should_resume(paused: Rank, waiting: Rank | None) -> bool:
-    return waiting is None or waiting <= paused
+def should_resume(paused: Rank, waiting: Rank) -> bool:
+    return waiting <= paused

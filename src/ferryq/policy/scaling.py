@@ -1,6 +1,20 @@
 """How many slots or processes a backlog deserves."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+NO_TARGET = 1e9
+
+
+class Wait(NamedTuple):
+    seconds: float
+    target: float | None
+
+
+def worst(waits: Iterable[Wait]) -> Wait | None:
+    """The wait that is nearest its target, or else the longest."""
+    return max(waits, key=lambda wait: wait.seconds / (wait.target or NO_TARGET), default=None)
 
 
 @dataclass(frozen=True)

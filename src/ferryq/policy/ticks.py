@@ -19,8 +19,6 @@ class Schedule:
     def __init__(self, cron: str, tz: str = "UTC") -> None:
         from cronsim import CronSim, CronSimError
 
-        self.cron = cron
-        self.tz = tz
         self._zone = zone_named(tz)
         if not isinstance(cron, str):
             raise ConfigError(f"the cron expression {cron!r:.60} is not text: {SHAPE}")

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ferryq.errors import ConfigError
+from ferryq.errors import ConfigError, needing_extra
 from ferryq.storage.database import Database
 
 # Taken for a path, these would put a password in a file's name.
@@ -37,8 +37,6 @@ def open_database(
 
 
 def _postgres(url: str, listen_url: str | None) -> Database:
-    try:
+    with needing_extra("postgres"):
         from ferryq.storage.postgres.database import PostgresDatabase
-    except ImportError:
-        raise ConfigError('PostgreSQL needs its driver: pip install "ferryq[postgres]"') from None
     return PostgresDatabase(url, listen_url)

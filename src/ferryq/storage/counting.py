@@ -1,14 +1,11 @@
 """How many messages a queue holds, and in what state.
 
 No counter is kept, since every sender and worker would queue for it. Messages are counted in
-runs that each lie together in one index. In a large table a sample first tells how long each run
+segments that each lie together in one index. In a large table a sample first tells how long each
 is; the short ones are then counted, and the sample speaks for those that would take too long.
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,9 +18,9 @@ AFFORDABLE = 1_250_000
 ROW_COST = 8
 """Reading a row costs about as much as this many entries."""
 LEAST_SAMPLED = 25
-"""A run that the sample met less often than this has no estimate worth showing."""
+"""A segment that the sample met less often than this has no estimate worth showing."""
 MOST_PROBES, FINEST_SCALE = 60_000, 40
-"""Bounds on the second sample, for when messages are spread over many runs."""
+"""Bounds on the second sample, for when messages are spread over many segments."""
 MOST_BLOCKED_KEYS = 10
 MOST_TENANTS = 2000
 LONGEST_LINE = AFFORDABLE // 2
@@ -60,8 +57,8 @@ COUNTS = f"""
     from ferryq_messages where claim > -1 and queue || '' in :queues group by 1, 3
     union all
     select queue, {SHOWN_AS}, priority, count(*), min(ready_at), null
-    from each(:waiting) run cross join ferryq_messages
-    where queue = substr(run.value, 9) and state = cast(substr(run.value, 7, 1) as smallint)
+    from each(:waiting) segment cross join ferryq_messages
+    where queue = substr(segment.value, 9) and state = cast(substr(segment.value, 7, 1) as smallint)
         and state not in (0, 1)
     group by 1, 2, 3
     union all
@@ -124,8 +121,8 @@ class Tally:
 
 
 @dataclass
-class Run:
-    """What a sample says of one run."""
+class Segment:
+    """What a sample says of one segment."""
 
     queue: str
     met: int = 0
@@ -133,36 +130,17 @@ class Run:
     findings: list[tuple[str, int, int, float | None]] = field(default_factory=list)
 
 
-_census: ContextVar[dict[str, Tally] | None] = ContextVar("ferryq_census", default=None)
-
-
-def counts(link: Link, queue: str) -> Counter[tuple[str, int]]:
-    """By state's name and priority."""
-    return (_census.get() or _take_census(link, [queue]))[queue].counts.copy()
-
-
-@contextmanager
-def census(link: Link, queues: list[str]) -> Iterator[dict[str, Tally]]:
-    """Count many queues at once. Within it, `counts` answers for them without asking again."""
-    tallies = _take_census(link, queues)
-    token = _census.set(tallies)
-    try:
-        yield tallies
-    finally:
-        _census.reset(token)
-
-
-def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
+def census(link: Link, queues: list[str]) -> dict[str, Tally]:
     tallies = {queue: Tally() for queue in queues}
-    queues, budget = list(tallies), AFFORDABLE * (2 if link.database.single_writer else 1)
+    queues, budget = list(tallies), AFFORDABLE * (2 if link.database.dialect == "sqlite" else 1)
     with sampling.by_index(link):
-        skipped = _runs_to_estimate(link, set(queues), budget)
+        skipped = _segments_to_estimate(link, set(queues), budget)
         waiting = [f"state {state} {queue}" for queue in queues for state in (2, 3, 4)]
         rows = link.rows(
             COUNTS,
             queues=queues,
             skipped=list(skipped),
-            waiting=[run for run in waiting if run not in skipped],
+            waiting=[segment for segment in waiting if segment not in skipped],
             sessions=[queue for queue in queues if f"sessions {queue}" not in skipped],
             now=link.database.now(),
         )
@@ -171,28 +149,31 @@ def _take_census(link: Link, queues: list[str]) -> dict[str, Tally]:
             if has_tenants:
                 since = link.value(OLDEST_OF_TENANTS, queue=queue, level=level, most=MOST_TENANTS)
                 tallies[queue].add(state, level, 0, since)
-    for run in skipped.values():
-        tallies[run.queue].estimated = True
-        for finding in run.findings:
-            tallies[run.queue].add(*finding)
+    for segment in skipped.values():
+        tallies[segment.queue].estimated = True
+        for finding in segment.findings:
+            tallies[segment.queue].add(*finding)
     return tallies
 
 
-def _runs_to_estimate(link: Link, queues: set[str], budget: int) -> dict[str, Run]:
+def _segments_to_estimate(link: Link, queues: set[str], budget: int) -> dict[str, Segment]:
     keys = sampling.keys(link)
     if len(keys) * ROW_COST <= budget:
         return {}
-    runs = _sampled_runs(link, queues, sampling.sample(link, keys, sampling.PROBES))
-    if sum(run.cost for run in runs.values() if run.met < LEAST_SAMPLED) <= 2 * budget:
-        return _too_long(runs, budget)
-    # Too many runs to count, each met too seldom to estimate. The budget goes on a closer look.
+    segments = _sampled_segments(link, queues, sampling.sample(link, keys, sampling.PROBES))
+    if (
+        sum(segment.cost for segment in segments.values() if segment.met < LEAST_SAMPLED)
+        <= 2 * budget
+    ):
+        return _too_long(segments, budget)
+    # Too many segments to count, each met too seldom to estimate. The budget goes on a closer look.
     closer = sampling.sample(link, keys, min(MOST_PROBES, len(keys) // FINEST_SCALE))
-    return _too_long(_sampled_runs(link, queues, closer), budget=0)
+    return _too_long(_sampled_segments(link, queues, closer), budget=0)
 
 
-def _sampled_runs(link: Link, queues: set[str], sample: sampling.Sample) -> dict[str, Run]:
+def _sampled_segments(link: Link, queues: set[str], sample: sampling.Sample) -> dict[str, Segment]:
     seqs, scale = sample
-    runs: dict[str, Run] = {}
+    segments: dict[str, Segment] = {}
     rows = link.rows(SAMPLED, seqs=seqs, now=link.database.now())
     for queue, state, shown, level, met, sessions, extra, since in rows:
         if queue not in queues:
@@ -202,19 +183,19 @@ def _sampled_runs(link: Link, queues: set[str], sample: sampling.Sample) -> dict
             (name, met, cost, met),
             ("sessions", sessions, ROW_COST, int(extra or 0)),
         ):
-            run = runs.setdefault(f"{part} {queue}", Run(queue))
-            run.met += found
-            run.cost += found * scale * row_cost
-            run.findings.append((shown, level, round(messages * scale), since))
-    return runs
+            segment = segments.setdefault(f"{part} {queue}", Segment(queue))
+            segment.met += found
+            segment.cost += found * scale * row_cost
+            segment.findings.append((shown, level, round(messages * scale), since))
+    return segments
 
 
-def _too_long(runs: dict[str, Run], budget: int) -> dict[str, Run]:
+def _too_long(segments: dict[str, Segment], budget: int) -> dict[str, Segment]:
     spent, skipped = 0.0, {}
-    for name, run in sorted(runs.items(), key=lambda item: item[1].cost):
-        spent += run.cost
-        if spent > budget and run.met >= LEAST_SAMPLED:
-            skipped[name] = run
+    for name, segment in sorted(segments.items(), key=lambda item: item[1].cost):
+        spent += segment.cost
+        if spent > budget and segment.met >= LEAST_SAMPLED:
+            skipped[name] = segment
     return skipped
 
 

@@ -1,6 +1,7 @@
 """A database: its connections, its transactions and its clock."""
 
 import os
+import re
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -9,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from ferryq.errors import StorageError
 from ferryq.storage.link import OWN, Link, Terms
@@ -39,6 +40,7 @@ opened: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
 
 class Database(ABC):
+    dialect: ClassVar[Literal["sqlite", "postgres"]]
     single_writer: ClassVar[bool]
 
     def __init__(self, location: str, label: str) -> None:
@@ -71,8 +73,17 @@ class Database(ABC):
     def listen(self) -> Bell: ...
 
     @abstractmethod
+    def _reopened(self) -> "Database": ...
+
+    @abstractmethod
+    def identity(self) -> object:
+        """The same for every path, host name and pooler that leads here. It creates nothing."""
+
     def twin(self) -> "Database":
-        """The same database, with connections of its own."""
+        """The same database and clock, with connections of its own."""
+        twin = self._reopened()
+        twin.skew = self.skew
+        return twin
 
     def lease_end(self, worker: int, recorded: float) -> float:
         return recorded
@@ -187,6 +198,10 @@ def _open_loans() -> tuple[Loan, ...]:
 
 def schema() -> str:
     return Path(__file__).with_name("schema.sql").read_text("utf-8")
+
+
+def tables() -> set[str]:
+    return set(re.findall(r"create table (\w+)", schema()))
 
 
 def _after_fork() -> None:

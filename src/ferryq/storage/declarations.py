@@ -10,6 +10,7 @@ import msgspec
 
 from ferryq.errors import ConfigError
 from ferryq.policy import priority
+from ferryq.storage import workers
 from ferryq.storage.database import atomically
 from ferryq.storage.link import Link
 from ferryq.storage.rings import Ring
@@ -147,7 +148,7 @@ def change(link: Link, changes: Mapping[str, Change]) -> None:
         for name, rewrite in changes.items():
             declared = rewrite(stored[name]) or UNDECLARED
             if declared.is_topic and not stored[name].is_topic:
-                _check_holds_no_messages(link, name)
+                _check_is_no_queue(link, name)
             link.run("delete from ferryq_declarations where name = :name", name=name)
             if declared != UNDECLARED:
                 text = msgspec.json.encode(declared).decode()
@@ -155,10 +156,16 @@ def change(link: Link, changes: Mapping[str, Change]) -> None:
         link.rings.add(Ring("declarations"))
 
 
-def _check_holds_no_messages(link: Link, name: str) -> None:
-    ready = "select 1 from ferryq_messages where queue = :name and state = 0 limit 1"
-    if link.rows(ready, name=name):
+def _check_is_no_queue(link: Link, name: str) -> None:
+    # One for each index that such a message could be in.
+    for held in ("state = 0", "state not in (0, 1)", "claim > -1"):
+        if link.rows(f"select 1 from ferryq_messages where queue = :q and {held} limit 1", q=name):
+            raise ConfigError(
+                f"{name!r} is a queue with messages in it, so it cannot become a topic; "
+                "empty it first, or give the topic another name"
+            )
+    if any(name in pool["queues"] for worker in workers.live(link) for pool in worker["pools"]):
         raise ConfigError(
-            f"{name!r} is a queue with messages in it, so it cannot become a topic; "
-            "drain it first, or give the topic another name"
+            f"{name!r} is a queue that a worker serves, so it cannot become a topic; "
+            "stop that worker first, or give the topic another name"
         )

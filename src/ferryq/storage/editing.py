@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ferryq.storage import browsing, order_keys, replies, sending
+from ferryq.storage import browsing, declarations, order_keys, replies, sending
+from ferryq.storage.database import tables
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
 from ferryq.storage.rings import Ring
@@ -109,3 +110,18 @@ def discard_all(link: Link, queue: str) -> None:
             rows = [each.row for each in stored if each.state is not State.RUNNING]
             _remove(link, queue, rows, "its subscription was removed")
     link.run("delete from ferryq_turns where queue = :queue", queue=queue)
+
+
+def erase(link: Link, queue: str) -> None:
+    """Leave no trace of a queue."""
+    discard_all(link, queue)
+    declarations.change(link, {queue: lambda _: None})
+    for table in ("ferryq_history", "ferryq_ids"):
+        link.run(f"delete from {table} where queue = :queue", queue=queue)
+
+
+def erase_all(link: Link) -> None:
+    """Empty every table but that of the workers, which may be running."""
+    for table in tables() - {"ferryq_meta", "ferryq_workers"}:
+        link.run(f"delete from {table}")
+    declarations.change(link, {})

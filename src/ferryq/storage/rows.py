@@ -151,6 +151,6 @@ def seq_in(id: str) -> int | None:
     return int(derived[1], 16) if derived else None
 
 
-def weight(rows: list[Row]) -> int:
+def message_count(rows: list[Row]) -> int:
     """How many messages the rows hold."""
     return sum([row.parts or 1 for row in rows])

@@ -177,13 +177,16 @@ class Source:
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
     ) -> list[Row]:
         """Up to `limit` rows, stopping once their bodies fill `room` bytes."""
-        token = self.worker * CLAIMS_PER_WORKER + next(self._numbers) % CLAIMS_PER_WORKER
+        token = self._new_token()
         claim = Claim(token, self.worker, self.revision, queue, takes, kinds, limit, room, durable)
         with self.database.link() as link, self._doubting(token):
             rows = link.claim(claim)
         if rows is None:
             raise Outdated
         return rows
+
+    def _new_token(self) -> int:
+        return self.worker * CLAIMS_PER_WORKER + next(self._numbers) % CLAIMS_PER_WORKER
 
     def claim_successors(
         self,

@@ -1,7 +1,6 @@
 """What an app keeps its messages in. A broker's store overrides what differs."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -26,9 +25,7 @@ class Store:
 
     def source(self, lease: float) -> Source:
         """For one worker, with connections of its own."""
-        database = self.database.twin()
-        database.skew = self.database.skew
-        return Source(database, lease)
+        return Source(self.database.twin(), lease)
 
     def close(self) -> None:
         self.database.close()
@@ -48,8 +45,8 @@ class Store:
         with self.reading() as link, atomically(link):
             yield link
 
-    def counts(self, link: Link, queue: str) -> Counter[tuple[str, int]]:
-        return counting.counts(link, queue)
+    def census(self, link: Link, queues: list[str]) -> dict[str, counting.Tally]:
+        return counting.census(link, queues)
 
     def send(self, name: str, draft: Draft, tx: Any) -> str:
         """Gives the message's id, also if it was dropped as a duplicate."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from time import monotonic
 
-from ferryq.policy.scaling import Demand
+from ferryq.policy.scaling import Demand, Wait, worst
 from ferryq.policy.targets import target_for
 from ferryq.worker.desk import Desk
 from ferryq.worker.feed import Feed
@@ -59,9 +59,9 @@ class Agenda:
     def demand(self, busy: int) -> Demand:
         now, feeds = self._desk.database.now(), [self.active[name] for name in self.tops]
         waits = [
-            (level.waited(now), target_for(feed.queue.targets, priority))
+            Wait(level.waited(now), target_for(feed.queue.targets, priority))
             for feed in feeds
             for priority, level in feed.lanes.levels.items()
         ]
-        waited, target = max(waits, key=lambda wait: wait[0] / (wait[1] or 1e9), default=(0, None))
+        waited, target = worst(waits) or Wait(0, None)
         return Demand(busy, waited if feeds else None, target)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import groupby
 from operator import itemgetter
 from time import monotonic
@@ -144,12 +144,7 @@ class Batch:
             self.running = session or (messages[0]._claimed if len(messages) == 1 else None)
             result = self._call(handler, list(messages))
             self.link.verify()
-            one_each = isinstance(result, Sequence) and len(result) == len(messages)
-            results = result if one_each and not isinstance(result, str | bytes) else None
-            for place, message in enumerate(messages):
-                if result is not None or message._claimed.extras is not None:
-                    value = results[place] if results else result
-                    self._replies += delivery.replies(message._claimed, value)
+            self._replies += delivery.replies_to_list(messages, result)
 
     def _call(self, handler: Handler, argument: Any) -> Any:
         if handler.scope is None:

@@ -16,8 +16,8 @@ from ferryq.storage.rows import Draft
 from ferryq.storage.source import UNSYNCED
 from ferryq.storage.store import Store
 from ferryq.worker.desk import Desk
-from ferryq.worker.handlers import Timer
 from ferryq.worker.keeper import Keeper
+from ferryq.worker.plans import Timer
 from ferryq.worker.pool import Pool
 
 PULSE_EVERY = 1.02
@@ -73,7 +73,8 @@ class Chores:
     def reconnected(self) -> None:
         self._recover_from = monotonic() + min(RECONNECT_GRACE, self._source.lease)
 
-    def keep_lease(self) -> None:
+    def check_in(self) -> None:
+        """Register, follow the declarations, renew the lease, and look for unannounced work."""
         if not self._registered:
             if not self._desk.may_write():
                 return
@@ -119,7 +120,7 @@ class Chores:
         if pulse.revision != self._source.revision:
             self._outdated = True
         if self._outdated or not self._registered:
-            self.keep_lease()
+            self.check_in()
 
     def attend(self) -> None:
         desk = self._desk

@@ -1,6 +1,7 @@
 """From a claimed row to a handler's messages, and from what it returns to a reply."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import chain
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -74,3 +75,19 @@ def replies(row: Row, result: Any) -> list[Reply]:
     if isinstance(result, bodies.RAW):
         return [Reply(token, RAW_REPLY, bodies.raw(result, "the reply"), extras.reply_kept_for)]
     return [Reply(token, JSON_REPLY, bodies.encode(result, "the reply"), extras.reply_kept_for)]
+
+
+def replies_to_list(messages: list[Message[Any]], result: Any) -> list[Reply]:
+    """The same for a list handler, which gives one value for each message, or None for all."""
+    rows = [message._claimed for message in messages]
+    is_list = isinstance(result, Sequence) and not isinstance(result, str | bytes)
+    if is_list and len(result) == len(rows):
+        return list(chain.from_iterable(map(replies, rows, result)))
+    answered = rows if result is not None else [row for row in rows if row.extras is not None]
+    made = [reply for row in answered for reply in replies(row, result)]
+    if made and result is not None:
+        raise TypeError(
+            f"the handler was given {len(rows)} messages, with requests among them; "
+            "return a list with one value for each message"
+        )
+    return made

@@ -4,14 +4,12 @@ The dispatcher owns all scheduling state. Slots touch only what is here and thei
 leave everything else as errands for the dispatcher.
 """
 
-import os
 import select
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from io import FileIO
 from math import ceil
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -20,8 +18,9 @@ from ferryq.errors import StorageError
 from ferryq.storage.rings import Bell, Ring
 from ferryq.storage.rows import Row
 from ferryq.storage.source import Outcomes, Source, by_queue
-from ferryq.worker.handlers import WorkerPlan
+from ferryq.storage.wake_pipe import WakePipe
 from ferryq.worker.meter import Meter
+from ferryq.worker.plans import WorkerPlan
 from ferryq.worker.slots import Slots
 
 if TYPE_CHECKING:
@@ -55,10 +54,8 @@ class Desk:
         self.bell: Bell | None = None
         self._hearing = threading.Lock()
         self._wake_at = 0.0
-        read_end, write_end = os.pipe()
-        os.set_blocking(read_end, False)
-        os.set_blocking(write_end, False)
-        self._woken, self._waker = FileIO(read_end, "r"), FileIO(write_end, "w")
+        self._pipe = WakePipe()
+        self.wake = self._pipe.wake
         source.rung = self.heard
 
     def may_write(self) -> bool:
@@ -130,10 +127,6 @@ class Desk:
         if self.rings and threading.get_ident() != self.dispatcher:
             self.wake()
 
-    def wake(self) -> None:
-        with suppress(ValueError):  # closed, and an abandoned handler has only now returned
-            self._waker.write(b".")
-
     def wake_in(self, seconds: float) -> None:
         self._wake_at = min(self._wake_at, monotonic() + seconds)
 
@@ -143,10 +136,10 @@ class Desk:
         timeout = 0 if self.rings else min(longest, self._wake_at - monotonic())
         if self.bell:
             timeout = min(timeout, self.bell.patience())
-        for descriptor in (self._woken, *(self.bell.filenos() if self.bell else ())):
+        for descriptor in (self._pipe.fileno(), *(self.bell.filenos() if self.bell else ())):
             poll.register(descriptor, select.POLLIN)
         poll.poll(max(0, ceil(timeout * 1000)))
-        self._woken.read(4096)
+        self._pipe.was_woken()
         self._wake_at = float("inf")
 
     def close(self) -> None:
@@ -154,7 +147,6 @@ class Desk:
             if self.bell:
                 self.bell.close()
             self.bell = None
-        self._waker.close()
-        self._woken.close()
+        self._pipe.close()
         self.slots.close()
         self.source.close()

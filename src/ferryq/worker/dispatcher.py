@@ -9,7 +9,7 @@ from functools import partial
 from time import monotonic, sleep
 
 from ferryq import limits
-from ferryq.errors import CommitUnknown, StorageError, Unavailable
+from ferryq.errors import CommitUnknown, ConfigError, StorageError, Unavailable
 from ferryq.policy.batching import Batching, Rules
 from ferryq.policy.shares import Shares
 from ferryq.storage.declarations import Declarations
@@ -20,14 +20,13 @@ from ferryq.storage.store import Store
 from ferryq.worker.chores import Chores
 from ferryq.worker.desk import PAUSE_AFTER_OUTAGE, Desk
 from ferryq.worker.feed import Feed
-from ferryq.worker.handlers import QueuePlan, WorkerPlan
 from ferryq.worker.meter import Report
 from ferryq.worker.plain import PlainRun
+from ferryq.worker.plans import DEFAULT_LEASE, QueuePlan, WorkerPlan
 from ferryq.worker.pool import Pool
 from ferryq.worker.run import Run
 from ferryq.worker.slots import Slots
 
-DEFAULT_LEASE = 15.0
 DRAINS_PATIENCE = 60.0
 LAST_WORDS = 3.0
 
@@ -66,7 +65,7 @@ class Dispatcher:
             self._desk.bell = self._desk.source.listen()
             self._chores.start()
             with suppress(Busy, Unavailable, CommitUnknown):  # the loop tries again
-                self._chores.keep_lease()
+                self._chores.check_in()
         except BaseException:
             self._close()
             raise
@@ -115,14 +114,14 @@ class Dispatcher:
         for run in list(self._runs()):
             run.watch()
         self._listen()
-        self._chores.keep_lease()
+        self._chores.check_in()
         if desk.stopping:
             return self._wind_down()
         desk.settle()
         self._listen()
         self._chores.attend()
         self._listen()
-        self._chores.keep_lease()
+        self._chores.check_in()
         self._dispatch()
         if desk.outcomes and not desk.writer_taken:
             desk.wake_in(0)
@@ -172,6 +171,12 @@ class Dispatcher:
     def _follow(self, declarations: Declarations) -> None:
         for pool in self.pools:
             for feed in pool.feeds.values():
+                if declarations[feed.name].is_topic:
+                    raise ConfigError(
+                        f"{feed.name!r} is a topic in this database, so its handler would get "
+                        "nothing; put that on a subscription, or remove the topic with "
+                        "`ferryq subscriptions remove TOPIC`"
+                    )
                 if feed.pause(declarations[feed.name].paused):
                     pool.agenda.touch(feed)
 

@@ -13,13 +13,13 @@ from ferryq.policy.lanes import Lanes
 from ferryq.policy.ordering import Rank
 from ferryq.policy.retry import REPEAT_SUSPECT
 from ferryq.policy.sizing import Pace
-from ferryq.storage.rows import Row, Setback, weight
+from ferryq.storage.rows import Row, Setback, message_count
 from ferryq.storage.settlement import WORKER_DIED
 from ferryq.worker import failures
 from ferryq.worker.delivery import Deliveries
 from ferryq.worker.desk import Desk
-from ferryq.worker.handlers import PoolPlan, QueuePlan
 from ferryq.worker.permits import Permits
+from ferryq.worker.plans import PoolPlan, QueuePlan
 from ferryq.worker.successors import add_successors
 from ferryq.worker.surveyor import Surveyor
 
@@ -172,7 +172,7 @@ class Feed:
             self.buffer.extend(fit)
         if self.permits:
             self.permits.adjust(granted, rows)
-        return weight(rows)
+        return message_count(rows)
 
     def _claim_into(self, rows: list[Row], wanted: int, above: float, room: int) -> None:
         source, lanes = self.desk.source, self.lanes
@@ -186,7 +186,8 @@ class Feed:
             limit, now = wanted - len(rows), self.desk.database.now()
             if not (takes := lanes.plan(limit, above, now, tenants)):
                 break
-            # A plain handler's effects cannot be rolled back, so its claim must outlast a crash.
+            # A plain handler's effects cannot be rolled back, so its claim must outlast a crash of
+            # a database server that this process survives.
             got = source.claim(
                 self.name, takes, self.queue.kinds, limit, room, durable=not self.only_batches
             )

@@ -1,20 +1,12 @@
-"""A registered handler, and the plans that tell a worker what to serve."""
+"""A registered handler, and a framework's view of its transaction."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ferryq.bodies import Decode
-from ferryq.config import Bounds
 from ferryq.policy.batching import Rules
-from ferryq.policy.retry import Retries
-from ferryq.policy.throttle import Rate
-
-if TYPE_CHECKING:
-    from ferryq.policy.hours import Hours
-    from ferryq.policy.ticks import Schedule
 
 
 class Form(Enum):
@@ -36,6 +28,10 @@ class Scope(Protocol):
         """After the transaction has ended, on the thread that ran it."""
 
 
+ScopeMaker = Callable[[Any], Scope]
+"""Given the driver's connection at a batch's start."""
+
+
 @dataclass(frozen=True, slots=True)
 class Handler:
     function: Callable[..., Any]
@@ -44,54 +40,20 @@ class Handler:
     timeout: float | None = None
     rules: Rules | None = None
     """Set for a transacted handler, and only then."""
-    scope: Callable[[Any], Scope] | None = None
-    """Given the driver's connection at a batch's start."""
+    scope: ScopeMaker | None = None
 
 
-@dataclass(frozen=True)
-class Timer:
-    schedule: "Schedule"
-    identity: str
-    priority: int
+class Around:
+    """A scope that adds to the handler's own, if it has one."""
 
+    def __init__(self, inner: ScopeMaker | None, connection: Any) -> None:
+        self._inner = inner(connection) if inner else None
+        self.tx = self._inner.tx if self._inner else connection
 
-@dataclass(frozen=True)
-class QueuePlan:
-    name: str
-    handlers: Mapping[str | None, Handler]
-    retries: Retries
-    lease: float
-    aging: float | None = None
-    targets: Mapping[str, float] = field(default_factory=dict)
-    rate: Rate | None = None
-    timer: Timer | None = None
+    def flush(self) -> None:
+        if self._inner:
+            self._inner.flush()
 
-    @cached_property
-    def kinds(self) -> list[str] | None:
-        """Those that it has handlers for, or None for all."""
-        return None if None in self.handlers else [*filter(None, self.handlers)]
-
-
-@dataclass(frozen=True)
-class PoolPlan:
-    name: str
-    priorities: Mapping[str, frozenset[int]]
-    """The levels that it serves of each of its queues, in the queues' order."""
-    concurrency: Bounds
-    strict: bool = False
-    band_weights: Mapping[str, float] | None = None
-    queue_weights: Mapping[str, float] | None = None
-    hours: "Hours | None" = None
-
-
-@dataclass(frozen=True)
-class WorkerPlan:
-    queues: Mapping[str, QueuePlan]
-    pools: list[PoolPlan]
-    grace: float
-    drains: bool = False
-    """Whether it stops once nothing is ready."""
-    most_slots: int | None = None
-    """A cap on all pools together."""
-    on_error: Callable[[BaseException], None] | None = None
-    """Told of each exception that is charged to a message."""
+    def close(self, committed: bool) -> None:
+        if self._inner:
+            self._inner.close(committed)

@@ -11,8 +11,8 @@ from operator import attrgetter
 from ferryq.policy.priority import band
 from ferryq.policy.targets import Alarm, target_for
 from ferryq.storage.history import WAIT_EDGES, Activity
-from ferryq.storage.rows import Row, Setback, weight
-from ferryq.worker.handlers import QueuePlan
+from ferryq.storage.rows import Row, Setback, message_count
+from ferryq.worker.plans import QueuePlan
 
 log = logging.getLogger("ferryq")
 
@@ -67,7 +67,10 @@ class Meter:
 
     def set_back(self, queue: str, setbacks: list[Setback]) -> None:
         for setback in setbacks:
-            count, activity = weight([setback.row]), self.activities[queue].of(setback.row.priority)
+            count, activity = (
+                message_count([setback.row]),
+                self.activities[queue].of(setback.row.priority),
+            )
             self.report.failed += count * setback.charged
             if setback.delay is None:
                 self.report.dead += count

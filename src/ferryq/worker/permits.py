@@ -2,7 +2,7 @@
 
 from ferryq.policy.throttle import Rate
 from ferryq.storage import moments
-from ferryq.storage.rows import Row, weight
+from ferryq.storage.rows import Row, message_count
 from ferryq.storage.source import UNSYNCED
 from ferryq.worker.desk import Desk
 
@@ -35,7 +35,7 @@ class Permits:
 
     def adjust(self, granted: int, claimed: list[Row]) -> None:
         """Give back the permits that found no message, or pay for the rest of a session."""
-        if extra := weight(claimed) - granted:
+        if extra := message_count(claimed) - granted:
             with self._desk.source.transaction(UNSYNCED) as link:
                 spent_until = moments.hold(link, moments.THROTTLE, self._queue, self._next_at)
                 self._next_at = spent_until + extra * self._rate.interval

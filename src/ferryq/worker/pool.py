@@ -7,12 +7,13 @@ from ferryq.policy import preemption
 from ferryq.policy.batching import SLOW_BATCH, Batching
 from ferryq.policy.ordering import QueueOrder, Rank
 from ferryq.policy.scaling import Scaler
-from ferryq.storage.rows import weight
+from ferryq.storage.rows import message_count
 from ferryq.worker.agenda import Agenda
 from ferryq.worker.desk import Desk
 from ferryq.worker.feed import Feed
-from ferryq.worker.handlers import Form, PoolPlan
+from ferryq.worker.handlers import Form
 from ferryq.worker.plain import AsyncRun, PlainRun
+from ferryq.worker.plans import PoolPlan
 from ferryq.worker.run import Run
 from ferryq.worker.transacted import TransactedRun
 
@@ -144,7 +145,7 @@ class Pool:
         """Claim what the feed needs to start. Tells whether urgent work had arrived."""
         urgent = any(map(feed.overtaken, feed.buffer.copy())) if feed.urgent else False
         if urgent or feed.cut_in or above != ANY_URGENCY:
-            self._order.served(feed.name, -weight(list(feed.buffer.copy())))
+            self._order.served(feed.name, -message_count(list(feed.buffer.copy())))
             feed.give_way()
             if feed.buffer:  # it need not wait for the others to be handed back
                 feed.urgent = None

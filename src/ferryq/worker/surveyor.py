@@ -5,7 +5,7 @@ from time import monotonic
 
 from ferryq.policy.lanes import Lanes
 from ferryq.worker.desk import Desk
-from ferryq.worker.handlers import QueuePlan
+from ferryq.worker.plans import QueuePlan
 
 CHEAP = 0.002
 SPACING = 20  # times its cost, for a survey that has dead or foreign rows to pass

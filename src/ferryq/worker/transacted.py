@@ -12,7 +12,7 @@ from ferryq.errors import Reject, Retry, StorageError
 from ferryq.policy.batching import Abort, Closed
 from ferryq.policy.priority import band
 from ferryq.storage.link import Busy, ClaimLost, Trouble
-from ferryq.storage.rows import Row, Setback, weight
+from ferryq.storage.rows import Row, Setback, message_count
 from ferryq.worker.batch import Batch
 from ferryq.worker.desk import PAUSE_AFTER_OUTAGE
 from ferryq.worker.failures import HandlerTimeout
@@ -138,7 +138,7 @@ class TransactedRun(Run):
         feed, rows = self.feed, batch.handled
         self._set_aside(batch)
         if rows:
-            count, elapsed = weight(rows), monotonic() - self.batch_started_at
+            count, elapsed = message_count(rows), monotonic() - self.batch_started_at
             following = feed.next_row()
             plain_next = following is not None and not feed.deliveries.handler(following).rules
             closed = batch.closed or feed.batching.closes_at_end(

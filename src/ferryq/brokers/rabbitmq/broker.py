@@ -53,12 +53,9 @@ class RabbitMQBroker(Broker):
             self._retry(self._publish, messages)
 
     def consume(
-        self,
-        lanes: Iterable[Lane],
-        on_arrival: Callable[[], object],
-        capacity: Capacity | None = None,
+        self, lanes: Iterable[Lane], on_arrival: Callable[[], object], capacity: Capacity
     ) -> Consumer:
-        return RabbitMQConsumer(self._nodes, lanes, on_arrival, capacity or Capacity(1000))
+        return RabbitMQConsumer(self._nodes, lanes, on_arrival, capacity)
 
     def close(self) -> None:
         self._client.get().close()

@@ -32,7 +32,7 @@ class RabbitMQConsumer(Consumer):
     ) -> None:
         super().__init__(lanes, on_arrival, capacity)
         self._nodes = nodes
-        self._feeds: dict[Lane, _Feed] = {}
+        self._feeds: dict[Lane, _Receiver] = {}
         self._wake = threading.Event()
         self._thread = threading.Thread(
             target=self._stay_connected, name="ferryq-rabbitmq-reconnect", daemon=True
@@ -65,7 +65,7 @@ class RabbitMQConsumer(Consumer):
         self._wake.clear()
         connection.closed.add_done_callback(lambda _: self._wake.set())
         for lane, buffer in self._buffers.items():
-            self._feeds[lane] = _Feed(connection, lane, buffer, self._on_arrival)
+            self._feeds[lane] = _Receiver(connection, lane, buffer, self._on_arrival)
             connection.soon(self._feeds[lane].open)
         if not self._closing.is_set():
             self._wake.wait()
@@ -76,7 +76,7 @@ class RabbitMQConsumer(Consumer):
             raise connection.closed.result()
 
 
-class _Feed:
+class _Receiver:
     """Fills one lane's buffer, on the connection's I/O thread.
 
     The server bounds what it sends by count only. When the bytes run out, the feed stops, returns

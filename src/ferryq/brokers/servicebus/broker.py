@@ -44,17 +44,10 @@ class ServiceBusBroker(Broker):
                 self._retry(sender.send, batch)
 
     def consume(
-        self,
-        lanes: Iterable[Lane],
-        on_arrival: Callable[[], object],
-        capacity: Capacity | None = None,
+        self, lanes: Iterable[Lane], on_arrival: Callable[[], object], capacity: Capacity
     ) -> Consumer:
-        # Few by default, as every held message costs a round trip at each renewal.
         return ServiceBusConsumer(
-            lambda: sdk.messaging_client(self._setting),
-            lanes,
-            on_arrival,
-            capacity or Capacity(200),
+            lambda: sdk.messaging_client(self._setting), lanes, on_arrival, capacity
         )
 
     def unsubscribe(self, topic: QueueLayout) -> None:

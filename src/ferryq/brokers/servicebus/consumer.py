@@ -36,7 +36,7 @@ class ServiceBusConsumer(Consumer):
     ) -> None:
         super().__init__(lanes, on_arrival, capacity)
         self._feeds = {
-            lane: _Feed(new_client(), lane, buffer, on_arrival, self._closing)
+            lane: _Receiver(new_client(), lane, buffer, on_arrival, self._closing)
             for lane, buffer in self._buffers.items()
         }
         for feed in self._feeds.values():
@@ -51,7 +51,7 @@ class ServiceBusConsumer(Consumer):
         self._feeds[lane].completed.extend(deliveries)
 
 
-class _Feed(threading.Thread):
+class _Receiver(threading.Thread):
     def __init__(
         self,
         client: ServiceBusClient,

@@ -4,23 +4,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from time import monotonic
-from typing import NamedTuple, Self
+from typing import Self
 
 from ferryq.errors import StorageError
+from ferryq.policy.scaling import Wait, worst
 from ferryq.policy.targets import target_for
 from ferryq.storage.link import Link
 from ferryq.storage.store import Store
-from ferryq.worker.handlers import WorkerPlan
+from ferryq.worker.plans import WorkerPlan
 
 LOOK_EVERY = 0.5
 # A look that is slow, on a huge queue, is repeated less often.
 REST_PER_LOOK = 20
-NO_TARGET = 1e9
-
-
-class Wait(NamedTuple):
-    seconds: float
-    target: float | None
 
 
 class Backlog:
@@ -28,7 +23,6 @@ class Backlog:
 
     def __init__(self, plan: WorkerPlan, store: Store) -> None:
         self.worst: Wait | None = None
-        """The wait that is nearest its target, or else the longest."""
         self._plan, self._store = plan, store
         self._first_seen: dict[tuple[str, int], float] = {}
         self._closed = threading.Event()
@@ -46,7 +40,7 @@ class Backlog:
             rest = LOOK_EVERY
             with suppress(StorageError), self._store.reading() as link:
                 began = monotonic()
-                self.worst = max(self._waits(link), key=_pressure, default=None)
+                self.worst = worst(self._waits(link))
                 rest = max(LOOK_EVERY, REST_PER_LOOK * (monotonic() - began))
 
     def _waits(self, link: Link) -> Iterator[Wait]:
@@ -54,14 +48,13 @@ class Backlog:
         earlier, self._first_seen = self._first_seen, {}
         for name, queue in self._plan.queues.items():
             served = self._served(name, now) - declarations[name].paused
-            kinds = None if None in queue.handlers else [*filter(None, queue.handlers)]
-            heads = [head for head in link.survey(name, kinds, 1) if head.priority in served]
+            heads = [head for head in link.survey(name, queue.kinds, 1) if head.priority in served]
             for head in heads:
                 yield Wait(now - head.ready_at, target_for(queue.targets, head.priority))
             if heads:
                 continue
             # Some work has no head: it is at a broker, or only a worker can make it ready.
-            for state, level in +self._store.counts(link, name):
+            for state, level in +self._store.census(link, [name])[name].counts:
                 if level in served and state == "ready":
                     since = self._first_seen[name, level] = earlier.get((name, level), now)
                     yield Wait(now - since, target_for(queue.targets, level))
@@ -71,7 +64,3 @@ class Backlog:
     def _served(self, queue: str, now: float) -> frozenset[int]:
         pools = (pool for pool in self._plan.pools if not pool.hours or pool.hours.is_open(now))
         return frozenset().union(*(pool.priorities.get(queue, ()) for pool in pools))
-
-
-def _pressure(wait: Wait) -> float:
-    return wait.seconds / (wait.target or NO_TARGET)

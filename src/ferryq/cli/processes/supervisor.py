@@ -14,8 +14,8 @@ from ferryq.errors import ConfigError, FerryqError
 from ferryq.policy.scaling import Demand, Scaler
 from ferryq.running import Worker
 from ferryq.storage.store import Store
-from ferryq.worker.handlers import WorkerPlan
 from ferryq.worker.meter import Report
+from ferryq.worker.plans import WorkerPlan
 
 MOST_PROCESSES = 1024
 TICK = 0.05

@@ -1,6 +1,5 @@
 """Reading the files that `ferryq send` takes: JSON Lines, JSON, CSV and TSV."""
 
-from ferryq.cli.records.fields import field_of
 from ferryq.cli.records.formats import read_records
 
-__all__ = ["field_of", "read_records"]
+__all__ = ["read_records"]

@@ -6,8 +6,8 @@ from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from ferryq.cli.records.json_text import is_json, read_json, read_json_lines
-from ferryq.cli.records.source import Source
 from ferryq.cli.records.tables import read_table
+from ferryq.cli.records.text import Text
 from ferryq.errors import ConfigError, InvalidMessage
 
 FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "json", "csv": "csv", "tsv": "tsv"}
@@ -36,7 +36,7 @@ def read_records(
             f"unknown encoding {encoding!r}: give --encoding a name such as utf-8 or cp1252"
         ) from None
     try:
-        source = Source(text, name)
+        source = Text(text, name)
         if "\0" in source.head:
             raise InvalidMessage(f"{name} holds NUL characters, so it is not text: {ENCODING_FIX}")
         match FORMATS[format.lower()] if format else _format_of(source):
@@ -54,7 +54,7 @@ def read_records(
             text.detach()
 
 
-def _format_of(source: Source) -> str:
+def _format_of(source: Text) -> str:
     """The extension's format, unless the content is plainly that of its sibling."""
     lines = source.opening_lines()
     named = FORMATS.get(PurePath(source.name).suffix[1:].lower())
@@ -65,7 +65,7 @@ def _format_of(source: Source) -> str:
     return named or _format_by_content(source, lines)
 
 
-def _format_by_content(source: Source, lines: list[str]) -> str:
+def _format_by_content(source: Text, lines: list[str]) -> str:
     start = source.head.lstrip()
     if not start or start.startswith(("{", "[")):
         return "json"

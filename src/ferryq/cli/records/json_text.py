@@ -7,29 +7,29 @@ from typing import Any
 
 import msgspec
 
-from ferryq.cli.records.source import (
+from ferryq.cli.records.text import (
     MAX_RECORD_BYTES,
     PIECE,
     TOO_LARGE,
     Records,
-    Source,
+    Text,
     is_too_large,
 )
+from ferryq.limits import NESTING
 
-MAX_DEPTH = 200
-TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep: flatten it"
+TOO_DEEP = f"the record is nested more than {NESTING} deep: flatten it"
 NOT_BLANK = re.compile(r"[^ \t\r\n]")
 # A value that ends or fails this near the end of the buffer may only have been cut short.
 LONGEST_TOKEN = 16
 
 
-def read_json_lines(source: Source) -> Records:
+def read_json_lines(source: Text) -> Records:
     for number, line in source.lines():
         if line and not line.isspace():
             yield number, _decode(line, source, number)
 
 
-def read_json(source: Source) -> Records:
+def read_json(source: Text) -> Records:
     opening = source.opening_lines()
     if len(opening) > 1 and is_json(opening[0]):
         yield from read_json_lines(source)
@@ -74,7 +74,7 @@ def _finite_float(text: str) -> float:
 _decode_json = msgspec.json.Decoder(float_hook=_finite_float).decode
 
 
-def _decode(text: str, source: Source, line: int) -> Any:
+def _decode(text: str, source: Text, line: int) -> Any:
     try:
         body = _decode_json(text)
     except RecursionError:
@@ -83,7 +83,7 @@ def _decode(text: str, source: Source, line: int) -> Any:
         raise source.error(line, "a number is out of range: put it in quotes") from None
     except msgspec.DecodeError as error:
         raise source.error(line, _explain(text, error)) from None
-    could_be_deep = len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH
+    could_be_deep = len(text) > 2 * NESTING and text.count("[") + text.count("{") > NESTING
     if could_be_deep and _is_too_deep(body):
         raise source.error(line, TOO_DEEP)
     return body
@@ -101,7 +101,7 @@ def _not_json(cause: str) -> str:
 
 def _is_too_deep(body: Any) -> bool:
     level: list[Any] = [[body]]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(NESTING + 1):
         level = [
             child
             for parent in level
@@ -117,7 +117,7 @@ class _Scanner:
     # msgspec cannot say where a value ends. This can, and its hooks keep nothing that it parses.
     _skip = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len).raw_decode
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Text) -> None:
         self._source = source
         self._buffer = source.head
         self._position = 0

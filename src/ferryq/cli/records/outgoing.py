@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ferryq.cli.records.fields import MissingField, field_of
-from ferryq.cli.records.source import Records
+from ferryq.cli.records.text import Records
 from ferryq.errors import InvalidMessage
 from ferryq.outgoing import Outgoing
 

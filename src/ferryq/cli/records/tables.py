@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ferryq.cli.records.layout import NUMBER, Layout, find_layout
-from ferryq.cli.records.source import MAX_RECORD_BYTES, Records, Source
+from ferryq.cli.records.text import MAX_RECORD_BYTES, Records, Text
 
 SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 TOTAL_LABELS = frozenset({"Total", "TOTAL", "Totals", "Grand Total", "Grand total", "Sum"})
 
 
-def read_table(source: Source, separators: str, expect_field: str | None) -> Records:
+def read_table(source: Text, separators: str, expect_field: str | None) -> Records:
     csv.field_size_limit(MAX_RECORD_BYTES)
     rows = _rows(source, _layout(source, separators, expect_field))
     header_line, header = next(rows, (1, []))
@@ -32,14 +32,14 @@ def read_table(source: Source, separators: str, expect_field: str | None) -> Rec
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _layout(source: Source, separators: str, expect_field: str | None) -> Layout:
+def _layout(source: Text, separators: str, expect_field: str | None) -> Layout:
     lines = source.head_lines()
     if lines and (declared := SEPARATOR_LINE.fullmatch(lines[0])):
         return find_layout(["\n", *lines[1:]], declared[1], expect_field)
     return find_layout(lines, separators, expect_field)
 
 
-def _rows(source: Source, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+def _rows(source: Text, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, from the header on, each with the line that it starts on."""
     start, size = layout.header_line, 0
 
@@ -66,7 +66,7 @@ def _rows(source: Source, layout: Layout) -> Iterator[tuple[int, list[str]]]:
         ) from None
 
 
-def _column_names(header: list[str], source: Source, line: int) -> list[str]:
+def _column_names(header: list[str], source: Text, line: int) -> list[str]:
     names = [cell.strip() for cell in header]
     while names and not names[-1]:
         names.pop()

@@ -15,15 +15,15 @@ from ferryq.policy import priority
 from ferryq.policy.retry import Retries
 from ferryq.queue import Queue
 from ferryq.running import Worker
-from ferryq.worker.handlers import Handler, PoolPlan, QueuePlan, Scope, WorkerPlan
+from ferryq.worker.handlers import Around, Handler, ScopeMaker
 from ferryq.worker.meter import Report
+from ferryq.worker.plans import DEFAULT_LEASE, PoolPlan, QueuePlan, WorkerPlan
 
 ROUNDS = 3
 ROUND_SECONDS = 1.0
 LONGEST_ROUND = 10.0
 FEWEST_COMMITS = 2
 NEAR_BEST = 0.9
-LEASE = 15.0
 
 
 class Setting(NamedTuple):
@@ -51,27 +51,22 @@ def recommended(results: list[Result]) -> Result:
     return min(near, key=lambda result: (result.batch * result.concurrency, result.concurrency))
 
 
-class _Timed:
-    """A batch's scope that notes its times, around the handler's own scope if it has one."""
+class _Timed(Around):
+    """Notes a batch's times."""
 
-    def __init__(
-        self, batches: list["_Timed"], inner: Callable[[Any], Scope] | None, connection: Any
-    ) -> None:
+    def __init__(self, batches: list["_Timed"], inner: ScopeMaker | None, connection: Any) -> None:
         self.began = self.handled = self.ended = monotonic()
         self.committed = False
-        self._inner = inner(connection) if inner else None
-        self.tx = self._inner.tx if self._inner else connection
+        super().__init__(inner, connection)
         batches.append(self)
 
     def flush(self) -> None:
-        if self._inner:
-            self._inner.flush()
+        super().flush()
         self.handled = monotonic()
 
     def close(self, committed: bool) -> None:
         self.ended, self.committed = monotonic(), committed
-        if self._inner:
-            self._inner.close(committed)
+        super().close(committed)
 
 
 @dataclass(frozen=True)
@@ -111,7 +106,7 @@ class Trials:
         rules = replace(self.handler.rules, batch=setting.batch, concurrent=slots.most > 1)
         scope = partial(_Timed, batches, self.handler.scope)
         handler = replace(self.handler, rules=rules, scope=scope)
-        queue = QueuePlan(name, {None: handler}, Retries(1, 0), LEASE)
+        queue = QueuePlan(name, {None: handler}, Retries(1, 0), DEFAULT_LEASE)
         pool = PoolPlan("tune", {name: priority.ALL}, slots)
         return WorkerPlan({name: queue}, [pool], grace=rules.timeout, drains=True)
 

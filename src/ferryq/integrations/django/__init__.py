@@ -1,11 +1,9 @@
 """Django: list this package in INSTALLED_APPS, and declare queues on its `app`."""
 
-from ferryq import hooks
+from ferryq.errors import needing_extra
 
-try:
+with needing_extra("django"):
     import django  # noqa: F401
-except ImportError:
-    raise hooks.missing("django") from None
 
 from ferryq.integrations.django.project import ProjectApp
 

@@ -1,24 +1,22 @@
 """Django's ORM on a batch's transaction."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from ferryq.integrations.django.connections import tidied
 from ferryq.storage.link import ended_by_user
-from ferryq.worker.handlers import Scope
+from ferryq.worker.handlers import Around, ScopeMaker
 
 log = logging.getLogger("ferryq")
 
 
-class OrmScope:
+class OrmScope(Around):
     """For one batch, this thread's Django connection is the batch's, inside an atomic block."""
 
-    def __init__(self, inner: Callable[[Any], Scope] | None, connection: Any) -> None:
-        self._inner = inner(connection) if inner else None
-        self.tx = self._inner.tx if self._inner else connection
+    def __init__(self, inner: ScopeMaker | None, connection: Any) -> None:
+        super().__init__(inner, connection)
         wrapper: Any = connections[DEFAULT_DB_ALIAS]
         state = {
             "connection": _as_django_expects(wrapper, connection),
@@ -39,8 +37,7 @@ class OrmScope:
 
     def flush(self) -> None:
         wrapper = self._wrapper
-        if self._inner:
-            self._inner.flush()
+        super().flush()
         if wrapper.needs_rollback:
             raise ended_by_user("set_rollback(True) was called, or a database error was swallowed")
         if wrapper.run_on_commit:
@@ -49,8 +46,7 @@ class OrmScope:
 
     def close(self, committed: bool) -> None:
         vars(self._wrapper).update(self._own_state)
-        if self._inner:
-            self._inner.close(committed)
+        super().close(committed)
         if committed and self._callbacks:
             with tidied():
                 for callbacks in self._callbacks:

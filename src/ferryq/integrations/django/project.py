@@ -1,6 +1,5 @@
 """An app on a Django project's database, whose sends join `transaction.atomic()`."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,15 +15,15 @@ from ferryq.config import Options
 from ferryq.errors import ConfigError, TransactionError
 from ferryq.integrations.django.connections import tidied
 from ferryq.integrations.django.orm import OrmScope
-from ferryq.storage import open_database
+from ferryq.storage import editing, open_database
 from ferryq.storage.link import Link
 from ferryq.storage.store import Store
-from ferryq.worker.handlers import Form, Handler, WorkerPlan
+from ferryq.worker.handlers import Form, Handler
+from ferryq.worker.plans import WorkerPlan
 
 T = TypeVar("T")
 
 BACKEND = "ferryq.integrations.django.tasks.Backend"
-CONTENTS = ("messages", "turns", "declarations", "ids", "replies", "moments", "history")
 _orm_scope = cache(lambda inner: partial(OrmScope, inner))
 
 
@@ -126,9 +125,7 @@ def _with_orm(queue: str, handler: Handler) -> Handler:
 def _empty(store: Store) -> None:
     """Django's flush between tests knows only the tables of models."""
     with store.writing() as link:
-        for table in CONTENTS:
-            link.run(f"delete from ferryq_{table}")
-        link.run("update ferryq_meta set revision = :new", new=int.from_bytes(os.urandom(7)))
+        editing.erase_all(link)
 
 
 def _location() -> str:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ferryq.errors import ConfigError
+from ferryq.limits import FILTER_CHARACTERS
 from ferryq.policy.filters.expressions import Constant, Expression, Property
 from ferryq.policy.filters.facts import Facts
-from ferryq.policy.filters.values import MAX_CHARACTERS, family, like_pattern
+from ferryq.policy.filters.values import family, like_pattern
 
 Test = Callable[[Facts], bool | None]
 
@@ -132,7 +133,7 @@ def like(subject: Expression, pattern: Expression, escape: str | None) -> Condit
 
     def test(facts: Facts) -> bool | None:
         text, shape = subject.read(facts), pattern.read(facts)
-        if not (isinstance(text, str) and isinstance(shape, str)) or len(shape) > MAX_CHARACTERS:
+        if not (isinstance(text, str) and isinstance(shape, str)) or len(shape) > FILTER_CHARACTERS:
             return None
         try:
             return bool(like_pattern(shape, escape).fullmatch(text))

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from ferryq.errors import ConfigError
+from ferryq.limits import FILTER_CHARACTERS
 from ferryq.policy.filters.conditions import Condition, Test, all_of, always, one_of
 from ferryq.policy.filters.facts import facts_of, key_of
-from ferryq.policy.filters.values import MAX_CHARACTERS, family
+from ferryq.policy.filters.values import family
 
 Filter = str | Mapping[str, Any] | None
 T = TypeVar("T")
@@ -79,9 +80,9 @@ def _compile(filter: Filter) -> Condition:
     if not isinstance(filter, str | Mapping):
         raise ConfigError(f"a filter is SQL text or a dict of values, not {type(filter).__name__}")
     text = str(filter)
-    if len(text) > MAX_CHARACTERS:
+    if len(text) > FILTER_CHARACTERS:
         raise ConfigError(
-            f"the filter has {len(text):,} characters: shorten it to {MAX_CHARACTERS:,} or fewer"
+            f"the filter has {len(text):,} characters: shorten it to {FILTER_CHARACTERS:,} or fewer"
         )
     try:
         if isinstance(filter, Mapping):

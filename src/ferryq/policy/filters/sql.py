@@ -8,12 +8,11 @@ from typing import Any
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
 
 from ferryq.errors import ConfigError
+from ferryq.limits import FILTER_NESTING
 from ferryq.policy.filters import conditions, expressions
 from ferryq.policy.filters.conditions import Condition
 from ferryq.policy.filters.expressions import Constant, Expression, Property
 from ferryq.policy.filters.facts import key_of
-
-MAX_DEPTH = 64
 
 GRAMMAR = r"""
 ?start: any_of | BOOLEAN -> always
@@ -106,8 +105,8 @@ class _Depth:
     def follow(self, token: Token, text: str) -> None:
         self.parentheses += (token == "(") - (token == ")")
         self.prefixes = self.prefixes + 1 if token.type in ("NOT", "SIGN") else 0
-        if max(self.parentheses, self.prefixes) > MAX_DEPTH:
-            problem = f"it is nested more than {MAX_DEPTH} deep: flatten it"
+        if max(self.parentheses, self.prefixes) > FILTER_NESTING:
+            problem = f"it is nested more than {FILTER_NESTING} deep: flatten it"
             raise _error_at(text, token.start_pos or 0, problem)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from ferryq.errors import ConfigError
 
-MAX_CHARACTERS = 4096
 MAX_JOINED_TEXT = 64 * 1024
 INT64 = range(-(2**63), 2**63)
 

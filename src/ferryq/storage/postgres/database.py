@@ -4,7 +4,7 @@ import re
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ CREATION_LOCK = 0x66657272797121
 
 
 class PostgresDatabase(Database):
+    dialect = "postgres"
     single_writer = False
 
     def __init__(self, url: str, listen_url: str | None) -> None:
@@ -63,8 +64,13 @@ class PostgresDatabase(Database):
         self._numbers = count(1)
         self._verified: weakref.WeakSet[psycopg.Connection[Any]] = weakref.WeakSet()
 
-    def twin(self) -> "PostgresDatabase":
+    def _reopened(self) -> "PostgresDatabase":
         return PostgresDatabase(self.location, self._listen_url)
+
+    def identity(self) -> object:
+        link = PostgresLink(self, self._open(self._options))
+        with closing(link):
+            return link.script(IDENTITY).fetchone()
 
     def now(self) -> float:
         if not self.channel:

@@ -42,6 +42,7 @@ ADVICE: dict[int, tuple[type[StorageError], str]] = {
 
 
 class SqliteDatabase(Database):
+    dialect = "sqlite"
     single_writer = True
 
     def __init__(self, path: Path) -> None:
@@ -51,8 +52,14 @@ class SqliteDatabase(Database):
         self._checkpointer = wal.Checkpointer(location)
         self._prepared = False
 
-    def twin(self) -> "SqliteDatabase":
+    def _reopened(self) -> "SqliteDatabase":
         return SqliteDatabase(Path(self.location))
+
+    def identity(self) -> object:
+        if not os.path.exists(self.location):
+            return self.location
+        file = os.stat(self.location)
+        return file.st_dev, file.st_ino
 
     def now(self) -> float:
         return time() + self.skew.seconds

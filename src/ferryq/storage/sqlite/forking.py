@@ -23,7 +23,7 @@ def _before() -> None:
     while any(thread != me for thread in list(in_use.values())) and time.monotonic() < deadline:
         time.sleep(0.001)
     for database in list(opened):
-        if database.single_writer:
+        if database.dialect == "sqlite":
             database.close()
 
 

@@ -1,7 +1,6 @@
 """`manage.py ferryq_worker`: the one worker, on the project's database."""
 
 from argparse import ArgumentParser
-from dataclasses import replace
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -25,15 +24,16 @@ class Command(BaseCommand):
         autodiscover_modules("tasks")
         flags = {name: options[name] for name in ("concurrency", "grace")}
         try:
-            plan = app.plan(
-                options["pool"], app.config.worker | config.checked(flags, config.WORKER)
-            )
+            checked = config.checked(flags, config.WORKER)
+            plan = app.command_plan(options["pool"], checked, drains=options["drain"])
             if not plan.queues:
                 raise CommandError(
                     "there is nothing to run; set TASKS to Ferryq's backend, "
                     "or declare a handler in an installed app's tasks.py"
                 )
-            report = Worker(replace(plan, drains=options["drain"]), app.store).run()
+            report = Worker(plan, app.store).run()
         except FerryqError as error:
             raise CommandError(error) from None
         self.stdout.write(str(report))
+        if plan.drains and report.dead:
+            raise CommandError("the drain made dead letters; see `ferryq dead list QUEUE`")

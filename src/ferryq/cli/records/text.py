@@ -6,17 +6,18 @@ from functools import partial
 from itertools import chain
 from typing import Any, TextIO
 
+from ferryq import limits
 from ferryq.errors import InvalidMessage
 
 Records = Iterator[tuple[int, Any]]
 
-MAX_RECORD_BYTES = 16 * 1024 * 1024
+MAX_RECORD_BYTES = limits.BODY_BYTES
 TOO_LARGE = "the record is over 16 MiB: split it, or send a reference to the data"
 PIECE = 64 * 1024
 BYTE_ORDER_MARK = "\ufeff"
 
 
-class Source:
+class Text:
     def __init__(self, text: TextIO, name: str) -> None:
         self.name = name
         self.head = text.read(PIECE).removeprefix(BYTE_ORDER_MARK)

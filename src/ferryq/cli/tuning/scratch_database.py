@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from ferryq.app import App
-from ferryq.brokers.declared import OUTBOX, layout_of
+from ferryq.brokers import outbox
+from ferryq.brokers.declared import layout_of
 from ferryq.brokers.store import BrokerStore
 from ferryq.cli.scratch import scratch_queue, unique_name
 from ferryq.errors import ConfigError
@@ -15,10 +15,8 @@ from ferryq.storage import open_database
 from ferryq.storage.database import Database
 from ferryq.storage.store import Store
 
-IN_OUTBOX = "from ferryq_messages where queue = :outbox and state = 0"
 
-
-class Sandbox:
+class ScratchDatabase:
     """Points an app at a scratch database. What its handlers send stays there, broker or not."""
 
     def __init__(self, app: App, scratch: str, resets: list[str]) -> None:
@@ -54,7 +52,7 @@ class Sandbox:
 
 def _check_outbox_is_empty(store: Store) -> None:
     with store.reading() as link:
-        if link.rows(f"select 1 {IN_OUTBOX} limit 1", outbox=OUTBOX):
+        if any(outbox.lines(link)):
             raise ConfigError(
                 "the scratch database holds sends that a worker would relay to the real broker; "
                 "copy only the schema, or drop its ferryq_ tables"
@@ -63,39 +61,18 @@ def _check_outbox_is_empty(store: Store) -> None:
 
 def _remove_from_broker(store: BrokerStore, name: str) -> None:
     with store.writing() as link:
-        link.run(f"delete {IN_OUTBOX} and tenant = :name", outbox=OUTBOX, name=name)
+        outbox.discard(link, name)
     store.broker.delete(layout_of(store.declarations(), name))
 
 
 def _check_separate(own: Database, scratch: Database) -> None:
-    if own.single_writer != scratch.single_writer:
-        kind = "a SQLite file" if own.single_writer else "a postgresql:// URL"
+    if own.dialect != scratch.dialect:
+        kind = "a SQLite file" if own.dialect == "sqlite" else "a postgresql:// URL"
         raise ConfigError(
             f"--scratch must be {kind}, as the app's database is: the best batch size depends on it"
         )
-    if own.location == scratch.location or _identity(own) == _identity(scratch):
+    if own.location == scratch.location or own.identity() == scratch.identity():
         raise ConfigError(
             f"--scratch is the app's own database, {own.label}; tuning runs your handler and "
             "commits its writes, so give it a separate copy of the schema"
         )
-
-
-def _identity(database: Database) -> Any:
-    """The same for every link, host name, port and pooler that leads to one database."""
-    if database.single_writer:
-        if not os.path.exists(database.location):
-            return database.location
-        file = os.stat(database.location)
-        return file.st_dev, file.st_ino
-
-    import psycopg
-
-    from ferryq.storage.postgres.database import DEFAULTS, IDENTITY, PostgresDatabase
-
-    assert isinstance(database, PostgresDatabase)
-    try:
-        timeout = DEFAULTS["connect_timeout"]
-        with psycopg.connect(database.location, connect_timeout=timeout) as connection:
-            return connection.execute(IDENTITY).fetchone()
-    except psycopg.Error as error:
-        raise database.explain(error, lost=True) from None
