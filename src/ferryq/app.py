@@ -155,6 +155,7 @@ class App:
             self.store.reading() as link,
             atomically(link, terms),
             nullcontext() if nested else lending(link),
+            nullcontext() if nested else link.naming_outages(),
         ):
             yield link.connection
         self.store.committed()

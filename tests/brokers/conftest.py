@@ -117,8 +117,8 @@ def queue(provision, scratch_name):
 def consume(broker, provision):
     """Starts an `Inbox`. It is closed before its entities are deleted."""
     with ExitStack() as stack:
-        yield lambda layout, capacity=None: stack.enter_context(
-            closing(Inbox(broker, layout, capacity))
+        yield lambda layout, *capacity: stack.enter_context(
+            closing(Inbox(broker, layout, *capacity))
         )
 
 

@@ -216,7 +216,7 @@ json_values = st.recursive(
 @given(st.lists(json_values, max_size=5), st.sampled_from([None, 1]), st.integers(1, 40))
 def test_json_survives_being_cut_into_pieces_anywhere(values, indent, piece):
     with (
-        patch("ferryq.cli.records.source.PIECE", piece),
+        patch("ferryq.cli.records.text.PIECE", piece),
         patch("ferryq.cli.records.json_text.PIECE", piece),
     ):
         assert bodies(json.dumps(values, indent=indent)) == values

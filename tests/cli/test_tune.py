@@ -127,3 +127,18 @@ def test_the_smallest_setting_within_a_tenth_of_the_best_is_recommended():
     rates = {(10, 1): 899, (50, 1): 900, (50, 4): 990, (500, 1): 1000}
     results = [Result(*setting, rate, 0, 0, 0, 0) for setting, rate in rates.items()]
     assert recommended(results) is results[1]
+
+
+def test_a_second_app_cannot_reach_the_real_database(shop, app, database, scratch):
+    second = f"mail = ferryq.App({database!r}).queue('mail'); mail.stats()"
+    shop.write("shop.py", f"{SHOP}\n    {second}")
+    assert "no app may use the real database" in shop.error(*TUNE, "--scratch", scratch)
+    assert app.queue("mail").stats().ready == 0
+
+
+@sqlite_only
+def test_fields_of_the_sample_can_be_properties(shop, scratch):
+    shop.write("shop.py", SHOP.replace("message.body['n']", "message.properties['n']"))
+    options = [*TUNE, "--scratch", scratch, "--reset", "delete from sales"]
+    assert "what the handler expects" in shop.error(*options)
+    assert shop.json(*options, "--property-field", "n")["recommended"]["failed"] == 0

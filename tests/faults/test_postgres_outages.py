@@ -1,10 +1,15 @@
 """Restarts, lost connections, failover, and commits whose answer never comes."""
 
 import time
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import pytest
+from starlette.testclient import TestClient
 
 import ferryq
+from ferryq import dashboard
+from ferryq.integrations import prometheus
 from tests.chaos import harness
 from tests.chaos.ledger import Settings, must_fail
 from tests.faults.scene import SHORT_LEASE, record
@@ -134,3 +139,37 @@ def test_a_transaction_that_gets_no_answer_says_so_and_is_whole(proxied, proxy, 
     with pytest.raises(ferryq.CommitUnknown):
         write_and_send()
     assert len(proxied.done) == proxied.queue.stats().ready == delivered
+
+
+def test_a_plain_handler_that_loses_its_transaction_uses_no_attempt(postgres_url, scene_on):
+    scene, attempts = scene_on(postgres_url), []
+    queue = scene.app.queue("jobs", attempts=1)
+
+    @queue.handler()
+    def write(message):
+        attempts.append(message.attempt)
+        with scene.app.transaction() as tx:
+            if len(attempts) == 1:
+                scene.sql("select pg_terminate_backend(?, 10000)", [tx.info.backend_pid])
+            scene.write(tx, message.body)
+
+    queue.send(7)
+    with scene.app.worker():
+        scene.wait_until_settled()
+    assert (attempts, scene.done) == ([1, 1], [7])
+
+
+def test_probes_report_an_outage_without_waiting_for_its_end(own_postgres, scene_on, monkeypatch):
+    monkeypatch.setattr("ferryq.storage.postgres.database.RECONNECT_FOR", 3600)
+    app = scene_on(own_postgres.create_database()).app
+    site = dashboard.create(app, auth=dashboard.ALREADY_AUTHENTICATED)
+    client = TestClient(site, base_url="http://localhost")
+    server = prometheus.serve(app, 0)
+    assert client.get("/healthz").status_code == 200
+
+    own_postgres.stop("immediate")
+    assert [client.get(path).status_code for path in ("/healthz", "/backlog")] == [503, 503]
+    with pytest.raises(HTTPError, match="503"):
+        urlopen(f"http://127.0.0.1:{server.server_address[1]}/healthz", timeout=60)
+    server.shutdown()
+    server.server_close()

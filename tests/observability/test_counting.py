@@ -1,5 +1,3 @@
-from collections import Counter
-
 import pytest
 
 from ferryq import insight
@@ -86,8 +84,14 @@ def test_many_queues_with_odd_names_are_counted_apart(app):
 
 def test_depth_comes_through_the_store_so_that_a_broker_can_add_its_own(app, monkeypatch):
     app.queue("orders").send(1)
-    stored = app.store.counts
-    monkeypatch.setattr(app.store, "counts", lambda *at: stored(*at) + Counter({("ready", 10): 5}))
+    stored = app.store.census
+
+    def with_five_more(link, queues):
+        tallies = stored(link, queues)
+        tallies["orders"].counts["ready", 10] += 5
+        return tallies
+
+    monkeypatch.setattr(app.store, "census", with_five_more)
     assert insight.overview(app).queues[0].ready == insight.backlog(app)["backlog"] == 6
 
 

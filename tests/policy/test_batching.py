@@ -121,3 +121,23 @@ def test_any_batch_size_ends_as_one_by_one_does(scripts, batch, on_abort, as_lis
         own_failures = sum(fault not in ("decline", "conflict") for fault in script)
         assert attempts[n] == min(own_failures, ATTEMPTS)
         assert committed.count(n) == (own_failures < ATTEMPTS)
+
+
+def grown_by_quick_messages(**options):
+    batching = Batching(Rules("auto"), **options)
+    for _ in range(20):
+        batching.committed(batching.limit, handling=batching.limit * 1e-6, overhead=0.001)
+    assert batching.limit == 10_000
+    return batching
+
+
+def test_one_failure_does_not_cost_a_large_auto_batch_thousands_of_singles():
+    batching = grown_by_quick_messages()
+    batching.aborted(range(10_000), Abort.ERROR, 5, now=0, replay=False)
+    assert batching.singles_left == 33
+
+
+def test_an_auto_batch_closes_in_time_when_its_messages_turn_slow():
+    batching = grown_by_quick_messages(tightest_target=2)
+    calm = {"stopping": False, "overtaken": False, "writer_waiting": False}
+    assert [batching.closes_early(after, **calm) for after in (0.19, 0.21)] == [None, Closed.TIME]

@@ -25,6 +25,24 @@ def scratch_queue(app: App, name: str, **options: Unpack[QueueOptions]) -> Itera
     try:
         yield app.queue(name, **options)
     finally:
-        app.forget(name)
-        with app.store.writing() as link:
-            editing.erase(link, name)
+        with _uninterrupted():
+            app.forget(name)
+            with app.store.writing() as link:
+                editing.erase(link, name)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A signal takes effect once the block has ended."""
+    arrived: list[int] = []
+    before = {
+        number: signal.signal(number, lambda number, _: arrived.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if arrived:
+        signal.raise_signal(arrived[0])

@@ -24,14 +24,14 @@ from ferryq.cli.common import (
     load_app,
 )
 from ferryq.cli.records import read_records
+from ferryq.cli.records.outgoing import Messages
 from ferryq.cli.scratch import clean_up_on_sigterm
-from ferryq.cli.terminal import console, print_json, print_table, say
+from ferryq.cli.terminal import complain, console, print_json, print_table, say
 from ferryq.cli.tuning import plots
 from ferryq.cli.tuning.scratch_database import ScratchDatabase
 from ferryq.cli.tuning.trials import Result, Setting, Trials, recommended
 from ferryq.config import unknown
 from ferryq.errors import ConfigError
-from ferryq.outgoing import Outgoing
 from ferryq.worker.handlers import Handler
 from ferryq.worker.plans import WorkerPlan
 
@@ -56,6 +56,13 @@ def tune(
     ] = None,
     kind: Annotated[
         str | None, typer.Option(metavar="NAME", help="The kind of the sample's messages.")
+    ] = None,
+    property_field: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A field to copy to the properties. Repeatable."),
+    ] = None,
+    tenant_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The field that holds the tenant.")
     ] = None,
     batch: Annotated[
         list[int] | None,
@@ -83,12 +90,17 @@ def tune(
     This runs the queue's transacted handlers on the sample many times, and commits their writes.
     So it needs a scratch database, deployed like the real one, and refuses the app's own.
     """
+    if plot and not plot.parent.is_dir():
+        raise ConfigError(f"there is no directory {plot.parent} for the plot; create it first")
     app = load_app(target, database, config, broker)
     plan = app.plan(None, {})
     handler = _transacted(plan, queue, kind)
     with sample.open("rb") as stream:
         records = read_records(stream, name=str(sample), format=format, encoding=encoding)
-        items = [Outgoing(body, kind=kind) for _, body in islice(records, messages)]
+        fields = {"tenant": tenant_field} if tenant_field else {}
+        items = [
+            *Messages(islice(records, messages), str(sample), fields, property_field or (), {})
+        ]
     if not items:
         raise ConfigError(f"{sample} holds no records; give a few thousand typical ones")
     single_writer = app.store.database.single_writer
@@ -96,7 +108,7 @@ def tune(
 
     clean_up_on_sigterm()
     logging.getLogger("ferryq").setLevel(logging.ERROR)  # failures are counted in the table
-    trials = Trials(handler, items, ScratchDatabase(app, scratch, reset or []).queue)
+    trials = Trials(handler, items, kind, ScratchDatabase(app, scratch, reset or []).queue)
     results = [*map(trials.measure, _with_progress(settings))]
 
     chosen = recommended(results)
@@ -109,6 +121,8 @@ def tune(
         say("", "Redone is the handlers' time that one rollback throws away, at worst.")
         say("", *plots.bars(results, chosen))
         say("", "The smallest setting within 10% of the best, for ferryq.toml:", "", *lines)
+    if not batch and len(items) < max(BATCHES):
+        complain(f"larger batches were skipped; it takes {max(BATCHES):,} records to fill them")
     if plot:
         plot.write_text(plots.svg(results, chosen, queue), "utf-8")
 

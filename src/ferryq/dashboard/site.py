@@ -12,11 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferryq.app import App
 from ferryq.dashboard import actions, data, pages
 from ferryq.dashboard.access import Auth, Gate
 from ferryq.errors import ConfigError, FerryqError
+from ferryq.storage.database import impatiently
 
 
 def create(app: App, *, auth: Auth, hosts: Iterable[str] = ()) -> Starlette:
@@ -43,8 +45,19 @@ def create(app: App, *, auth: Auth, hosts: Iterable[str] = ()) -> Starlette:
             Route("/healthz", data.health),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ],
-        middleware=[Middleware(Gate, auth, [hosts] if isinstance(hosts, str) else list(hosts))],
+        middleware=[
+            Middleware(Gate, auth, [hosts] if isinstance(hosts, str) else list(hosts)),
+            Middleware(_impatient),
+        ],
         exception_handlers={HTTPException: pages.problem, FerryqError: pages.problem},
     )
     site.state.ferryq = app
     return site
+
+
+def _impatient(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        with impatiently():
+            await app(scope, receive, send)
+
+    return serve

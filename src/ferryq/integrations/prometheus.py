@@ -14,6 +14,7 @@ from ferryq import insight
 from ferryq.app import App
 from ferryq.errors import ConfigError, StorageError, needing_extra
 from ferryq.stats import STATES
+from ferryq.storage.database import impatiently
 
 with needing_extra("prometheus"):
     from prometheus_client import generate_latest
@@ -128,6 +129,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: Server
     timeout = 10
 
+    @impatiently()
     def do_GET(self) -> None:
         app, (path, _, query) = self.server.app, self.path.partition("?")
         try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import Generic, Literal, TypeVar
 
-from ferryq.policy.sizing import AutoSize
+from ferryq.policy.sizing import FIRST_SIZE, AutoSize
 
 T = TypeVar("T")
 
@@ -118,7 +118,8 @@ class Batching:
             return Closed.STOPPING
         if overtaken:
             return Closed.URGENT
-        if elapsed >= CLOSING_TIME * self.rules.timeout:
+        is_auto = self.rules.batch == "auto"
+        if elapsed >= (self._auto.longest if is_auto else CLOSING_TIME * self.rules.timeout):
             return Closed.TIME
         return Closed.WRITER if writer_waiting else None
 
@@ -164,6 +165,8 @@ class Batching:
         if cause is not Abort.DECLINED and self.rules.on_abort == "singles":
             if self.singles_left:
                 self.singles_left -= 1
+            elif self.rules.batch == "auto":  # which may have grown to thousands
+                self.singles_left = 2 * min(self.size, FIRST_SIZE) + 1
             elif self.size > 1:
                 self.singles_left = 2 * self.size + 1
             recovery.returned = [*before, *after]

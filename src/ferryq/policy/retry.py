@@ -19,6 +19,7 @@ class Verdict(NamedTuple):
 
 REJECTED = Verdict(charged=True, delay=None)
 DISCARDED = Verdict(charged=False, delay=None)
+AFTER_OUTAGE = Verdict(charged=False, delay=1.0)
 
 
 @dataclass(frozen=True)

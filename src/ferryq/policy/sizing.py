@@ -4,6 +4,7 @@ from math import sqrt
 
 from ferryq import limits
 
+FIRST_SIZE = 16
 OVERHEAD_SHARE = 0.02
 DEADLINE_SHARE = 0.1
 LOOKAHEAD = 0.005
@@ -26,8 +27,8 @@ class AutoSize:
     """The size for `batch="auto"`: as small as it can be while commits cost next to nothing."""
 
     def __init__(self, deadline: float) -> None:
-        self.size = 16
-        self._longest = deadline * DEADLINE_SHARE
+        self.size = FIRST_SIZE
+        self.longest = deadline * DEADLINE_SHARE
         self._handling, self._overhead = Average(), Average()
         self._messages = self._aborts = 0.0
 
@@ -40,7 +41,7 @@ class AutoSize:
         fading = 0.9995**messages
         self._messages = self._messages * fading + messages
         self._aborts *= fading
-        best = min(fixed / each / OVERHEAD_SHARE, self._longest / each, limits.BATCH)
+        best = min(fixed / each / OVERHEAD_SHARE, self.longest / each, limits.BATCH)
         if self._aborts > 0.01:
             # A message costs fixed/n in commits and about n·each·failures/2 in work redone.
             best = min(best, sqrt(2 * fixed * self._messages / (each * self._aborts)))

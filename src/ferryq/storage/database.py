@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from ferryq.errors import StorageError
+from ferryq.errors import ConfigError, StorageError
 from ferryq.storage.link import OWN, Link, Terms
 from ferryq.storage.rings import Bell
 
@@ -37,6 +37,8 @@ class Skew:
 
 _loans: ContextVar[tuple[Loan, ...]] = ContextVar("ferryq_loans", default=())
 opened: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_barred: dict[object, str] = {}
+_patient = ContextVar("ferryq_patient", default=True)
 
 
 class Database(ABC):
@@ -84,6 +86,21 @@ class Database(ABC):
         twin = self._reopened()
         twin.skew = self.skew
         return twin
+
+    def bar(self, why: str) -> None:
+        """Refuse every later use of this database in this process, by whichever app."""
+        _barred[self.identity()] = why
+        for database in list(opened):
+            database.close()
+
+    def _check_not_barred(self) -> None:
+        if _barred and (why := _barred.get(self.identity())):
+            raise ConfigError(why)
+
+    @property
+    def _waits_out_outages(self) -> bool:
+        """Workers do their own waiting."""
+        return self.worker is None and _patient.get()
 
     def lease_end(self, worker: int, recorded: float) -> float:
         return recorded
@@ -190,6 +207,16 @@ def lending(link: Link) -> Iterator[None]:
         # Copies of the context may outlive the loan, and a framework may end it in one of them.
         loan.open = False
         _loans.set(_open_loans())
+
+
+@contextmanager
+def impatiently() -> Iterator[None]:
+    """For probes and scrapes, which must report an outage rather than wait for its end."""
+    token = _patient.set(False)
+    try:
+        yield
+    finally:
+        _patient.reset(token)
 
 
 def _open_loans() -> tuple[Loan, ...]:

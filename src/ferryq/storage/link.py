@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from ferryq.errors import StorageError, TransactionError
+from ferryq.errors import FerryqError, StorageError, TransactionError, Unavailable
 from ferryq.policy.lanes import Head, Take
 from ferryq.storage.rings import Ring
 from ferryq.storage.rows import Row
@@ -144,6 +144,19 @@ class Link(ABC):
                 return trouble
             error = error.__cause__ or error.__context__
         return None
+
+    @contextmanager
+    def naming_outages(self) -> Iterator[None]:
+        """Around user code, which meets an outage as the driver's own error."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, FerryqError) or self.blame(error) is not Trouble.OUTAGE:
+                raise
+            raise Unavailable(
+                f"{self.database.label} became unreachable or full, and the transaction is "
+                "rolled back; try again"
+            ) from error
 
     def writer_waiting(self) -> bool:
         """Whether the open transaction keeps another writer out, who has waited enough."""

@@ -19,6 +19,7 @@ from ferryq.storage.source import Interest, Outdated
 from ferryq.storage.store import Store
 from ferryq.worker.chores import Chores
 from ferryq.worker.desk import PAUSE_AFTER_OUTAGE, Desk
+from ferryq.worker.failures import diagnosis
 from ferryq.worker.feed import Feed
 from ferryq.worker.meter import Report
 from ferryq.worker.plain import PlainRun
@@ -132,7 +133,7 @@ class Dispatcher:
     def _endure(self, error: StorageError) -> None:
         if self._outage_since is None:
             self._outage_since = monotonic()
-            log.warning("waiting for the database: %s", error)
+            log.warning("waiting for the database: %s", diagnosis(error))
         passing = isinstance(error, Unavailable | CommitUnknown)
         patient = passing and monotonic() - self._outage_since < DRAINS_PATIENCE
         if self._plan.drains and not patient and not self._desk.stopping:

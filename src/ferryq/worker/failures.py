@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from ferryq.durations import seconds
-from ferryq.errors import FerryqError, Reject, Retry
+from ferryq.errors import CommitUnknown, FerryqError, Reject, Retry, StorageError
 from ferryq.policy.retry import DISCARDED, REJECTED, Retries, Verdict
 from ferryq.storage.rows import Row, Setback
 
@@ -18,7 +18,7 @@ log = logging.getLogger("ferryq")
 
 
 class Unfit(Exception):
-    """A message cannot be given to its handler. No handler ran, so nothing needs undoing."""
+    """A message cannot be handled, and its handler is not to blame. Nothing needs undoing."""
 
     def __init__(self, reason: str, verdict: Verdict = REJECTED) -> None:
         super().__init__(reason)
@@ -46,6 +46,13 @@ def setback(queue: str, row: Row, error: BaseException, retries: Retries) -> Set
         attempt = row.attempts + verdict.charged
         log.warning("%s: message %r %s attempt %d (%s)", queue, row.id, outcome, attempt, cause)
     return Setback(row, verdict.charged, verdict.delay, _storable(reason[:LONGEST_REASON]), trace)
+
+
+def diagnosis(outage: BaseException) -> str:
+    """For the log, without the advice that is meant for a sender, or a driver's own words."""
+    if isinstance(outage, CommitUnknown):
+        return "the connection broke during a commit"
+    return str(outage) if isinstance(outage, StorageError) else "the database became unavailable"
 
 
 def _judged(row: Row, error: BaseException, retries: Retries) -> tuple[Verdict, str]:

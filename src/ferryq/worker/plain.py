@@ -1,5 +1,6 @@
 """A slot that runs plain handlers, on a thread or on the event loop."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ import msgspec
 from ferryq import bodies
 from ferryq.errors import CommitUnknown, Unavailable
 from ferryq.policy.ordering import Rank
+from ferryq.policy.retry import AFTER_OUTAGE
 from ferryq.storage.rows import Extras, Reply, Row
 from ferryq.worker import delivery
 from ferryq.worker.delivery import Call
@@ -23,6 +25,8 @@ from ferryq.worker.handlers import Form
 from ferryq.worker.run import Run
 
 COLLECT_EVERY = 0.02
+
+log = logging.getLogger("ferryq")
 
 
 class PlainRun(Run):
@@ -109,6 +113,9 @@ class PlainRun(Run):
             self._handled.append(row)
 
     def _failed(self, row: Row, error: BaseException) -> None:
+        if isinstance(error, Unavailable | CommitUnknown):
+            log.warning("%s: message %r waits out an outage, uncharged", self.feed.name, row.id)
+            error = Unfit(f"waiting out an outage: {error}", AFTER_OUTAGE)
         if self._unfinished.pop(row.seq, None):
             self.desk.later(partial(self.feed.set_back, [self.feed.setback(row, error)]))
 

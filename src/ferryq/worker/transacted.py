@@ -15,7 +15,7 @@ from ferryq.storage.link import Busy, ClaimLost, Trouble
 from ferryq.storage.rows import Row, Setback, message_count
 from ferryq.worker.batch import Batch
 from ferryq.worker.desk import PAUSE_AFTER_OUTAGE
-from ferryq.worker.failures import HandlerTimeout
+from ferryq.worker.failures import HandlerTimeout, diagnosis
 from ferryq.worker.feed import Feed
 from ferryq.worker.run import Run
 
@@ -207,8 +207,7 @@ class TransactedRun(Run):
 
     def _give_up(self, rows: list[Row], error: BaseException) -> None:
         """Nobody is to blame. If the commit did happen, the release finds nothing to release."""
-        reason = error if isinstance(error, StorageError) else "the database became unavailable"
-        log.warning("%s: a batch is handed back uncharged: %s", self.feed.name, reason)
+        log.warning("%s: a batch is handed back uncharged: %s", self.feed.name, diagnosis(error))
         self._released += rows
         self._hold_up_successors(rows)
         if not isinstance(error, ClaimLost):

@@ -21,6 +21,10 @@ class ScratchDatabase:
 
     def __init__(self, app: App, scratch: str, resets: list[str]) -> None:
         _check_separate(app.store.database, open_database(scratch))
+        app.store.database.bar(
+            "while tuning, no app may use the real database; "
+            "create this one as App(), which then follows --scratch"
+        )
         os.environ["FERRYQ_DATABASE"] = scratch  # for any App() that a handler makes
         self._resets = resets
         self._app = App(config=os.devnull)

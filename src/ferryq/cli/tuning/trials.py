@@ -1,5 +1,6 @@
 """Running a sample through the user's own handlers, with one setting after another."""
 
+import re
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -73,6 +74,7 @@ class _Timed(Around):
 class Trials:
     handler: Handler
     sample: list[Any]
+    kind: str | None
     stand_in: Callable[[], AbstractContextManager[Queue]]
     """Gives each round an empty queue in place of the handler's own."""
 
@@ -85,7 +87,7 @@ class Trials:
 
     def _round(self, queue: Queue, setting: Setting) -> Result:
         batches: list[_Timed] = []
-        queue.send_many(self.sample)
+        queue.send_many(self.sample, kind=self.kind)
         report = _run_briefly(Worker(self._plan(queue.name, setting, batches), queue.app.store))
         committed = [batch for batch in batches if batch.committed]
         if not committed or report.dead > report.handled:
@@ -135,7 +137,10 @@ def _failure(queue: Queue) -> ConfigError:
         return ConfigError(
             f"nothing committed in {LONGEST_ROUND:g} s; the handler is too slow, or only retries"
         )
-    return ConfigError(
-        f"most of the sample failed ({letters[0].reason}); the scratch database needs the app's "
-        "tables, and if they refuse a repeat of the sample, empty them with --reset 'delete from T'"
-    )
+    problem = f"most of the sample failed ({' '.join((letters[0].reason or '').split())})"
+    if re.search(r"^(sqlite3|psycopg)\.", letters[0].traceback or "", re.MULTILINE):
+        return ConfigError(
+            f"{problem}; the scratch database needs the app's tables, and if they refuse a repeat "
+            "of the sample, empty them with --reset 'delete from T'"
+        )
+    return ConfigError(f"{problem}; check that its records and fields are what the handler expects")

@@ -98,13 +98,14 @@ class PostgresDatabase(Database):
         return StorageError(f"{self.label} refused: {detail}")
 
     def connect(self) -> Link:
-        """A server that has answered before is given time to come back; workers do their own."""
+        """A server that has answered before is given time to come back."""
+        self._check_not_barred()
         deadline = time.monotonic() + RECONNECT_FOR
         while True:
             try:
                 return self._connect()
             except Unavailable:
-                if not self.channel or self.worker is not None or time.monotonic() > deadline:
+                if not (self.channel and self._waits_out_outages) or time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
 

@@ -89,6 +89,7 @@ class SqliteDatabase(Database):
         forking.in_use.pop(link, None)
 
     def connect(self, *, patient: bool = True) -> Link:
+        self._check_not_barred()
         if self.location in forking.inherited:
             raise StorageError(
                 f"this process was forked while a transaction on {self.label} was open, so it "
