@@ -12,6 +12,7 @@ from ferryq.errors import InvalidMessage
 
 Decode = Callable[[bytes], Any]
 RAW = (bytes, bytearray, memoryview)
+SHALLOW = 2 * limits.NESTING  # bytes, which are too few to nest past the limit
 
 
 def _dump_model(value: Any) -> Any:
@@ -41,7 +42,7 @@ def encode(value: Any, role: str = "the body", limit: int = limits.BODY_BYTES) -
         if len(encoded) > limit:
             raise too_large(role, len(encoded), limit)
         # A round trip proves most values faithful far sooner than a walk would.
-        if _may_be_deep(encoded) or decode(encoded) != value:
+        if (len(encoded) > SHALLOW and _may_be_deep(encoded)) or decode(encoded) != value:
             _inspect(value, role, depth=0, typed=False)
     except InvalidMessage:
         raise
@@ -87,10 +88,7 @@ def _too_deep(role: str) -> InvalidMessage:
 
 
 def _may_be_deep(encoded: bytes) -> bool:
-    return (
-        len(encoded) > 2 * limits.NESTING
-        and encoded.count(b"[") + encoded.count(b"{") > limits.NESTING
-    )
+    return encoded.count(b"[") + encoded.count(b"{") > limits.NESTING
 
 
 def _inspect(value: Any, role: str, depth: int, typed: bool) -> None:

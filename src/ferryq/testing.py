@@ -80,7 +80,8 @@ class Sandbox:
     def sent(self, to: Destination | str | None = None) -> list[Letter]:
         """What has been sent and committed, in order and as it was then, even if since handled.
 
-        A topic's message is listed once for each subscription that received it.
+        A topic's message is listed once for each subscription that received it, and its
+        `send_many` subscription by subscription.
         """
         name = to.name if isinstance(to, Destination) else to
         with self._open.reading() as link:

@@ -9,6 +9,7 @@ OVERHEAD_SHARE = 0.02
 DEADLINE_SHARE = 0.1
 LOOKAHEAD = 0.005
 MOST_AHEAD = 1000
+PAYBACK = 20  # messages to handle, for each one claimed in vain, before claiming ahead again
 NEVER_WAITS = 0.00002
 
 
@@ -64,15 +65,15 @@ class Pace:
         self._messages = self._seconds = 0.0
         self.interrupted()
 
-    def interrupted(self) -> None:
+    def interrupted(self, handed_back: int = 0) -> None:
         """Urgent work should not wait for a long claim, and more of it may follow."""
-        self._seen = 0
+        self._seen = -handed_back * PAYBACK
 
     def ahead(self, slots: int) -> int:
         if not self._seconds:
             return 0
         soon = int(LOOKAHEAD * slots * self._messages / self._seconds)
-        return min(soon, self._seen // 2, MOST_AHEAD)
+        return max(0, min(soon, self._seen // 2, MOST_AHEAD))
 
     @property
     def never_waits(self) -> bool:

@@ -3,7 +3,8 @@
 Senders and settlements take no locks. A keyed message is stored blocked, returns to blocked when
 it fails, and each such change leaves a turn in the same transaction. Workers work through the
 turns one worker at a time, and free a key's oldest message if no other is out. Whatever races with
-that leaves a turn of its own, so nothing is stranded.
+that leaves a turn of its own, so nothing is stranded. With one writer nothing can race, so the
+change itself frees the next message.
 """
 
 from collections import defaultdict
@@ -53,12 +54,15 @@ class Successor(NamedTuple):
 
 
 def touch(link: Link, keys: Iterable[tuple[str, str | None]]) -> None:
-    """Leave a turn for each queue and key."""
+    """See to it that the next message of each queue and key is freed, if it may be."""
     by_queue = defaultdict(list)
     for queue, key in dict.fromkeys(keys):
         if key is not None:
             by_queue[queue].append(key)
     for queue, touched in by_queue.items():
+        if link.database.single_writer:
+            _free_next(link, queue, touched)
+            continue
         sql = "insert into ferryq_turns (queue, order_key) select :queue, value from each(:keys) k"
         link.run(sql, queue=queue, keys=touched)
         link.rings.add(Ring("waiting", queue))
@@ -71,10 +75,14 @@ def admit(link: Link, queue: str) -> bool:
     turns = [seq for (seq,) in link.rows(oldest, queue=queue, step=STEP)]
     if turns:
         keys = {key for (key,) in link.rows(TAKE_TURNS, queue=queue, seqs=turns)}
-        seqs = [seq for (seq,) in link.rows(FIRST_OF_EACH, queue=queue, keys=list(keys)) if seq]
-        for state, priority in set(link.rows(FREE, seqs=seqs, now=link.database.now())):
-            link.rings.add(Ring("waiting", queue) if state else Ring("ready", queue, priority))
+        _free_next(link, queue, list(keys))
     return len(turns) == STEP
+
+
+def _free_next(link: Link, queue: str, keys: list[str]) -> None:
+    seqs = [seq for (seq,) in link.rows(FIRST_OF_EACH, queue=queue, keys=keys) if seq]
+    for state, priority in set(link.rows(FREE, seqs=seqs, now=link.database.now())):
+        link.rings.add(Ring("waiting", queue) if state else Ring("ready", queue, priority))
 
 
 def claim_successors(

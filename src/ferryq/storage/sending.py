@@ -83,6 +83,7 @@ def write(
     if len(fresh) == 1:
         return repeats, write_one(link, declarations, *fresh[0][:2], checked=False)
     if fresh:
+        fresh.sort(key=attrgetter("queue"))  # so that a batch's rows share few pages
         _insert(link, declarations, [c.queue for c in fresh], [c.draft for c in fresh])
     return repeats, named[0].id
 

@@ -21,6 +21,7 @@ from ferryq.worker.feed import Feed
 from ferryq.worker.handlers import Form, Handler, Scope
 
 OWN_WRITERS_PATIENCE = 0.1
+TAKES_LIST = Form.TRANSACTED_MANY  # an enum's member is slow to look up
 
 
 class Batch:
@@ -112,7 +113,8 @@ class Batch:
             except Unfit as unfit:
                 self.unfit.append(feed.setback(row, unfit))
                 continue
-            if calls and calls[0][0].form is Form.TRANSACTED_MANY and not row.parts:
+            as_list = calls and calls[0][0].form is TAKES_LIST
+            if as_list and not row.parts:
                 listed += calls
                 handled.append(row)
                 continue
@@ -120,7 +122,7 @@ class Batch:
                 self._call_with_lists(listed, None)
                 listed = []
             handled.append(row)
-            if calls and calls[0][0].form is Form.TRANSACTED_MANY:
+            if as_list:
                 self._call_with_lists(calls, row)
                 continue
             self.running = row

@@ -141,6 +141,15 @@ class Feed:
             return starting * (1 + self.ahead(reach) // starting)
         return max(starting, free_slots + self.ahead(slots))
 
+    @property
+    def low(self) -> bool:
+        """Whether the buffer would run dry before a claim that began now had ended."""
+        if not (held := self.buffer.copy()):
+            return True
+        return self.pace.quick(len(held), within=self.claim_cost) and not (
+            self.urgent and any(map(self.overtaken, held))
+        )
+
     def ahead(self, slots: int) -> int:
         return min(self.pace.ahead(slots), self.desk.source.most_ahead(self.name))
 
@@ -230,7 +239,7 @@ class Feed:
             kept = []
         self.flush(keep=set(map(id, kept)))
         self.buffer.extend(kept)
-        self.pace.interrupted()
+        self.pace.interrupted(len(held) - len(kept))
 
     def flush(self, keep: Container[int] = ()) -> None:
         rows, self.cut_in = [], []

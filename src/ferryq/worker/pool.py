@@ -241,8 +241,8 @@ class Pool:
             return
         else:
             quick = feed.pace.quick(feed.batching.limit, within=SLOW_BATCH)
-            wanted = feed.appetite(1, self.size) if quick and not feed.buffer else 0
-        if wanted:
+            wanted = feed.appetite(1, self.size) - len(feed.buffer) if quick and feed.low else 0
+        if wanted > 0:
             feed.urgent = None
             feed.fill(wanted, ANY_URGENCY, self._room())
             self._desk.wake_in(0)

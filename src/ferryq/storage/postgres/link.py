@@ -226,9 +226,13 @@ class PostgresLink(Link):
         if self.connection.closed:
             return False
         # All that a server has to say on an idle connection is goodbye.
+        return not self._incoming.poll(0)
+
+    @cached_property
+    def _incoming(self) -> "select.poll":
         poll = select.poll()
         poll.register(self._fileno, select.POLLIN)
-        return not poll.poll(0)
+        return poll
 
     def close(self) -> None:
         psycopg.Connection.close(self.connection)
@@ -274,7 +278,7 @@ class PostgresLink(Link):
 
     @cached_property
     def _lone_sends(self) -> LoneSends:
-        return LoneSends(self.connection, self.database.schema)
+        return LoneSends(self.connection, self.database.schema, self._incoming)
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         names = [*shared, *columns]

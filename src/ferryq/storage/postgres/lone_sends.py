@@ -3,6 +3,7 @@
 import select
 from collections.abc import Callable
 from functools import lru_cache
+from operator import call
 from struct import Struct
 from typing import Any
 
@@ -52,14 +53,14 @@ def insert_statement(names: tuple[str, ...]) -> str:
 class LoneSends:
     """For one idle connection that can keep prepared statements."""
 
-    def __init__(self, connection: psycopg.Connection[Any], schema: str) -> None:
-        self._server, self._schema = connection.pgconn, schema
+    def __init__(self, connection: psycopg.Connection[Any], schema: str, incoming: "select.poll") -> None:
+        self._server, self._schema, self._incoming = connection.pgconn, schema, incoming
         self._prepared: dict[tuple[str, ...], tuple[bytes, list[Pack], list[int]]] = {}
 
     def insert(self, params: dict[str, Any]) -> int | None:
         names = tuple(params)
         statement, packers, binary = self._prepared.get(names) or self._prepare(names)
-        packed = [pack(value) for pack, value in zip(packers, params.values(), strict=True)]
+        packed = list(map(call, packers, params.values()))
         self._server.send_query_prepared(statement, packed, binary)
         try:
             result = self._result()
@@ -84,15 +85,14 @@ class LoneSends:
     def _result(self) -> PGresult:
         server = self._server
         results: list[PGresult] = []
-        poll = select.poll()
         while server.flush():
-            poll.register(server.socket, select.POLLOUT | select.POLLIN)
-            poll.poll()
+            either = select.poll()
+            either.register(server.socket, select.POLLOUT | select.POLLIN)
+            either.poll()
             server.consume_input()
-        poll.register(server.socket, select.POLLIN)
         while True:
             while server.is_busy():
-                poll.poll()
+                self._incoming.poll()
                 server.consume_input()
             if (result := server.get_result()) is None:
                 break

@@ -183,7 +183,7 @@ class SqliteDatabase(Database):
     def committed(self, link: SqliteLink, rings: Iterable[Ring]) -> None:
         if rings:
             self._ringer.ring(rings)
-        self._checkpointer.after_commit(link.connection)
+        self._checkpointer.after_commit(link.connection, by_worker=self.worker is not None)
 
     def listen(self) -> Bell:
         def expect_commit() -> None:

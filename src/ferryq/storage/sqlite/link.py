@@ -240,11 +240,8 @@ class SqliteLink(Link):
 
     def acknowledge(self, seqs: list[int], claims: Collection[int]) -> int:
         # The plus keeps the planner on the primary key.
-        return self.run(
-            "delete from ferryq_messages where seq in :seqs and +claim in :claims",
-            seqs=seqs,
-            claims=list(claims),
-        )
+        sql = "delete from ferryq_messages where seq in :seqs and +claim in :claims"
+        return self.run(sql, seqs=seqs, claims=list(claims))
 
     def renew(self, worker: int, until: float, query: str = "", /, **params: Any) -> list[Any]:
         try:

@@ -12,8 +12,10 @@ from time import monotonic
 from ferryq.limits import MIB
 
 CHECKPOINT_AT = 4 * MIB
+# A worker writes the same pages again and again, and a checkpoint copies each only once.
+WORKERS_CHECKPOINT_AT = 12 * MIB
 # Room to spare, because syncing a file that grows costs twice as much as overwriting one.
-TRUNCATE_TO = 12 * MIB
+TRUNCATE_TO = 20 * MIB
 LOOK_EVERY = 0.003
 HEADER, FRAME_HEADER = 32, 24
 
@@ -22,15 +24,17 @@ class Checkpointer:
     def __init__(self, database: str) -> None:
         self._database = database
         self._looked_at = 0.0
-        self._limit = CHECKPOINT_AT
+        self._stretch = 1.0
+        """How far past its size the log may grow, while readers keep it from being reused."""
 
-    def after_commit(self, connection: sqlite3.Connection) -> None:
+    def after_commit(self, connection: sqlite3.Connection, *, by_worker: bool) -> None:
         if (now := monotonic()) - self._looked_at > LOOK_EVERY:
             self._looked_at = now
+            size = WORKERS_CHECKPOINT_AT if by_worker else CHECKPOINT_AT
             with suppress(OSError, sqlite3.Error):  # the next commit tries again
-                if not self._reaches(CHECKPOINT_AT):
-                    self._limit = CHECKPOINT_AT
-                elif self._reaches(self._limit):
+                if not self._reaches(size):
+                    self._stretch = 1.0
+                elif self._reaches(int(size * self._stretch)):
                     self._checkpoint(connection)
 
     def _reaches(self, size: int) -> bool:
@@ -53,4 +57,4 @@ class Checkpointer:
         finally:
             holder.execute("rollback -- after a checkpoint")
         if copied < written:  # a reader is in the way; most are gone in a moment
-            self._limit += self._limit // 16
+            self._stretch *= 1.06
