@@ -43,7 +43,10 @@ class Destination:
 
     async def asend(self, body: Any, *, tx: Any = None, **options: Unpack[SendOptions]) -> str:
         """`send`, without blocking the event loop."""
-        return await hooks.joining(tx, partial(self._send, drafted(body, options)))
+        draft, store = drafted(body, options), self.app.store
+        if tx is None and not self.app.hooks.tracer and store.may_group(draft):
+            return await store.grouping.send(self.name, draft)
+        return await hooks.joining(tx, partial(self._send, draft))
 
     def send_many(
         self, items: Iterable[Any], *, tx: Any = None, **options: Unpack[SendOptions]

@@ -188,3 +188,27 @@ def test_a_slow_iterable_does_not_hold_the_write_lock(orders, ledger, sql):
 
     orders.send_many(items())
     assert ledger.items == ["meanwhile"]
+
+
+@pytest.mark.needs("database")
+def test_sends_awaited_together_each_get_their_own_id_and_keep_their_order(app, orders, note, seen):
+    async def send_all():
+        sends = [asyncio.create_task(orders.asend(n)) for n in range(600)]
+        sends.pop(7).cancel()
+        with pytest.raises(ferryq.InvalidMessage):
+            await orders.asend(float("nan"))
+        return await asyncio.gather(*sends)
+
+    orders.handler()(lambda message: seen.append((message.body, message.id)))
+    ids = asyncio.run(send_all())
+    app.drain()
+    assert seen == list(zip([*range(7), *range(8, 600)], ids, strict=True))
+
+
+def test_each_of_the_sends_awaited_together_hears_of_a_failure(tmp_path):
+    orders = ferryq.App(tmp_path / "missing" / "shop.db").queue("orders")
+
+    async def send_all():
+        return await asyncio.gather(*map(orders.asend, range(3)), return_exceptions=True)
+
+    assert [type(error) for error in asyncio.run(send_all())] == [ferryq.StorageError] * 3

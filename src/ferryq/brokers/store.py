@@ -118,6 +118,10 @@ class BrokerStore(Store):
         self.committed()
         return id
 
+    def may_group(self, draft: Draft) -> bool:
+        """Each is published as it comes, in no transaction."""
+        return False
+
     def send_within(self, link: Link, name: str, draft: Draft) -> str:
         with self._indivisibly(link):
             return self.write(link, self.catalog.current(link), name, [draft])[1] or ""

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ferryq.errors import CommitUnknown, StorageError
 from ferryq.storage import counting, sending
@@ -12,6 +13,9 @@ from ferryq.storage.declarations import Catalog, Declarations
 from ferryq.storage.link import Link
 from ferryq.storage.rows import Draft
 from ferryq.storage.source import Source
+
+if TYPE_CHECKING:
+    from ferryq.storage.grouping import Grouping
 
 T = TypeVar("T")
 
@@ -51,6 +55,24 @@ class Store:
     def send(self, name: str, draft: Draft, tx: Any) -> str:
         """Gives the message's id, also if it was dropped as a duplicate."""
         return self._through(tx, lambda link: self.send_within(link, name, draft))
+
+    def may_group(self, draft: Draft) -> bool:
+        """An id may have to wait for another transaction, and a whole group would wait with it."""
+        return not (draft.id or self.database.current())
+
+    @cached_property
+    def grouping(self) -> "Grouping":
+        from ferryq.storage.grouping import Grouping  # and with it asyncio, which is slow to load
+
+        return Grouping(self._send_together)
+
+    def _send_together(self, sends: list[tuple[str, Draft]]) -> list[str]:
+        def write(link: Link) -> list[str]:
+            self.catalog.flush(link)
+            with atomically(link) if sends[1:] else nullcontext():
+                return [self.send_within(link, name, draft) for name, draft in sends]
+
+        return self._alone(write)
 
     def send_within(self, link: Link, name: str, draft: Draft) -> str:
         declarations = self.catalog.cached(link)

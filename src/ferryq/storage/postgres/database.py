@@ -246,5 +246,6 @@ def _definitions(home: str) -> str:
     functions = Path(__file__).with_name("functions.sql").read_text("utf-8")
     # Vacuum by the number of dead rows, however long the backlog beside them.
     vacuum = "autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0"
-    tuning = f"alter table ferryq_messages set ({vacuum})"
+    # Compressing a large body takes several times as long as storing it.
+    tuning = f"alter table ferryq_messages set ({vacuum}), alter body set storage external"
     return tables + functions.replace("{settings}", clauses) + tuning

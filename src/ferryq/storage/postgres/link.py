@@ -49,6 +49,14 @@ def _array(numbers: Collection[int]) -> str:
     return "{" + msgspec.json.encode(numbers).decode()[1:-1] + "}"
 
 
+def _with_arrays(params: dict[str, Any]) -> dict[str, Any]:
+    """The driver adapts a list of numbers one by one, in Python."""
+    for name, value in params.items():
+        if type(value) is list and value and type(value[0]) is int:
+            params[name] = _array(value)
+    return params
+
+
 class PostgresLink(Link):
     database: "PostgresDatabase"
     connection: psycopg.Connection[Any]
@@ -92,10 +100,10 @@ class PostgresLink(Link):
         return self.database.explain(error, lost=self.connection.closed)
 
     def rows(self, sql: str, /, **params: Any) -> list[Any]:
-        return list(self._execute(sql, params).fetchall())
+        return list(self._execute(sql, _with_arrays(params)).fetchall())
 
     def run(self, sql: str, /, **params: Any) -> int:
-        return int(self._execute(sql, params).rowcount)
+        return int(self._execute(sql, _with_arrays(params)).rowcount)
 
     def run_many(self, sql: str, params: Sequence[Mapping[str, Any]]) -> None:
         if len(params) == 1:

@@ -53,7 +53,9 @@ def insert_statement(names: tuple[str, ...]) -> str:
 class LoneSends:
     """For one idle connection that can keep prepared statements."""
 
-    def __init__(self, connection: psycopg.Connection[Any], schema: str, incoming: "select.poll") -> None:
+    def __init__(
+        self, connection: psycopg.Connection[Any], schema: str, incoming: "select.poll"
+    ) -> None:
         self._server, self._schema, self._incoming = connection.pgconn, schema, incoming
         self._prepared: dict[tuple[str, ...], tuple[bytes, list[Pack], list[int]]] = {}
 
