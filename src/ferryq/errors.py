@@ -24,6 +24,11 @@ class InvalidMessage(FerryqError, ValueError):
 class StorageError(FerryqError):
     """The database or broker cannot be used as it is."""
 
+    def __init__(self, *args: object, database: str | None = None) -> None:
+        super().__init__(*args)
+        self.database = database
+        """The label of the database that is out, after an outage."""
+
 
 class Unavailable(StorageError):
     """The database or broker is unreachable, locked or full. Nothing changed: try again."""

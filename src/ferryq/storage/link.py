@@ -155,7 +155,8 @@ class Link(ABC):
                 raise
             raise Unavailable(
                 f"{self.database.label} became unreachable or full, and the transaction is "
-                "rolled back; try again"
+                "rolled back; try again",
+                database=self.database.label,
             ) from error
 
     def writer_waiting(self) -> bool:

@@ -113,7 +113,8 @@ class PlainRun(Run):
             self._handled.append(row)
 
     def _failed(self, row: Row, error: BaseException) -> None:
-        if isinstance(error, Unavailable | CommitUnknown):
+        own = self.desk.database.label
+        if isinstance(error, Unavailable | CommitUnknown) and getattr(error, "database", 0) == own:
             log.warning("%s: message %r waits out an outage, uncharged", self.feed.name, row.id)
             error = Unfit(f"waiting out an outage: {error}", AFTER_OUTAGE)
         if self._unfinished.pop(row.seq, None):

@@ -92,7 +92,8 @@ class PostgresDatabase(Database):
     def explain(self, error: psycopg.Error, *, lost: bool) -> StorageError:
         detail = " ".join((error.diag.message_primary or str(error)).split())
         if lost or error.sqlstate in OUTAGES:
-            return Unavailable(f"{self.label} is unavailable ({detail}); check the URL and server")
+            problem = f"{self.label} is unavailable ({detail}); check the URL and server"
+            return Unavailable(problem, database=self.label)
         if error.sqlstate == "42501":
             return StorageError(f"{self.label}: {detail}; grant the role that right")
         return StorageError(f"{self.label} refused: {detail}")

@@ -169,7 +169,8 @@ class PostgresLink(Link):
 
     def commit(self) -> None:
         if self.connection.closed:
-            raise Unavailable(f"lost the connection to {self.database.label}; try again")
+            label = self.database.label
+            raise Unavailable(f"lost the connection to {label}; try again", database=label)
         if self._terms.lent:
             self.verify()
         # The guard is gone from any other transaction, so closing it proves this is the same one.
@@ -196,7 +197,8 @@ class PostgresLink(Link):
     def _commit_unknown(self) -> CommitUnknown:
         return CommitUnknown(
             f"lost the connection to {self.database.label} during a commit, which may have "
-            "succeeded; give messages an id, so that sending them again is safe"
+            "succeeded; give messages an id, so that sending them again is safe",
+            database=self.database.label,
         )
 
     def rollback(self) -> None:

@@ -66,7 +66,7 @@ class SqliteDatabase(Database):
 
     def explain(self, error: sqlite3.Error) -> StorageError:
         kind, advice = ADVICE.get(error_code(error), (StorageError, f"refused: {error}"))
-        return kind(f"{self.label} {advice}")
+        return kind(f"{self.label} {advice}", database=self.label)
 
     def acquire(self) -> Link:
         with forking.gate:
