@@ -88,11 +88,22 @@ WORKLOADS = {
 
 def rate(kind, route, drain, batch, messages):
     with servers.DATABASES[kind]() as direct, route(direct) as database:
-        trial = Trial(database, min(messages, 1000 * batch) if batch != "auto" else messages)
+        trial = Trial(database, messages)
         trial.send()
         drain(trial, batch)
         trial.app.close()
     return trial.rate("drain")
+
+
+def median_rates(workload, messages):
+    """A short trial first rules out the sizes that are far from the best."""
+    first = {batch: rate(*workload, batch, messages // 10) for batch in SIZES}
+    sizes = [batch for batch in SIZES if first[batch] > max(first.values()) / 2]
+    rounds = [
+        {batch: rate(*workload, batch, messages) for batch in (*sizes, "auto")}
+        for _ in range(ROUNDS)
+    ]
+    return {batch: statistics.median(each[batch] for each in rounds) for batch in rounds[0]}
 
 
 def main():
@@ -100,11 +111,7 @@ def main():
     for name, workload in WORKLOADS.items():
         if not options.wants(name):
             continue
-        rounds = [
-            {batch: rate(*workload, batch, options.messages) for batch in (*SIZES, "auto")}
-            for _ in range(ROUNDS)
-        ]
-        rates = {batch: statistics.median(each[batch] for each in rounds) for batch in rounds[0]}
+        rates = median_rates(workload, options.messages)
         print(name, {batch: round(rate) for batch, rate in rates.items()}, file=sys.stderr)
         auto, best = rates.pop("auto"), max(rates, key=rates.get)
         rows.append(

@@ -1,5 +1,6 @@
 """The table of commands, and how each of them ends: quietly, or with one line."""
 
+import gc
 import io
 import os
 import sys
@@ -61,7 +62,11 @@ def main() -> NoReturn:
 def _run(arguments: list[str]) -> int:
     # Only the command that is asked for is imported, so that each starts quickly.
     names = arguments[:1] if arguments[0] in COMMANDS else COMMANDS
-    return int(_program(names)(arguments, prog_name="ferryq", standalone_mode=False) or 0)
+    gc.disable()
+    command = typer.main.get_command(_program(names))
+    gc.freeze()  # What is loaded so far lasts until the exit, so searching it is wasted time.
+    gc.enable()
+    return int(command(arguments, prog_name="ferryq", standalone_mode=False) or 0)
 
 
 def _program(names: Iterable[str]) -> typer.Typer:

@@ -5,6 +5,7 @@ from math import sqrt
 from ferryq import limits
 
 FIRST_SIZE = 16
+GROWTH = 8
 OVERHEAD_SHARE = 0.02
 DEADLINE_SHARE = 0.1
 LOOKAHEAD = 0.005
@@ -46,7 +47,7 @@ class AutoSize:
         if self._aborts > 0.01:
             # A message costs fixed/n in commits and about n·each·failures/2 in work redone.
             best = min(best, sqrt(2 * fixed * self._messages / (each * self._aborts)))
-        self.size = max(1, min(round(best), 2 * self.size))
+        self.size = max(1, min(round(best), GROWTH * self.size))
 
 
 class Pace:

@@ -240,7 +240,8 @@ class Pool:
             self._cut_in(feed)
             return
         else:
-            quick = feed.pace.quick(feed.batching.limit, within=SLOW_BATCH)
+            # Behind a slow batch rows would only wait, unless claiming them is slow too.
+            quick = feed.pace.quick(feed.batching.limit, max(SLOW_BATCH, 3 * feed.claim_cost))
             wanted = feed.appetite(1, self.size) - len(feed.buffer) if quick and feed.low else 0
         if wanted > 0:
             feed.urgent = None
