@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ferryq import bodies, config, limits
 from ferryq.durations import Duration, seconds
 from ferryq.errors import InvalidMessage
-from ferryq.policy.priority import Priority, level
+from ferryq.policy.priority import ALL, Priority, level
 from ferryq.storage.rows import Draft, Extras
 
 
@@ -48,9 +48,13 @@ def _properties(value: Any, option: str) -> bytes | None:
     return b'{"properties":%b}' % encoded if value else None
 
 
+def _priority(value: Any, option: str) -> int:
+    return value if type(value) is int and value in ALL else level(value, InvalidMessage)
+
+
 # For each option: the draft's field, and what checks it.
 _CHECKS: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
-    "priority": ("priority", lambda value, _: level(value, InvalidMessage)),
+    "priority": ("priority", _priority),
     "properties": ("extras", _properties),
     **{name: (name, lambda v, name: seconds(v, name, InvalidMessage)) for name in ("delay", "ttl")},
     **{name: (name, _name) for name in ("kind", "id", "tenant", "order_key")},
@@ -96,13 +100,15 @@ def all_drafted(items: Iterable[Any], shared: Draft) -> Iterator[Draft]:
         raise InvalidMessage(
             f"send_many takes an iterable of bodies, not one {type(items).__name__}; use send"
         )
-    none: dict[str, Any] = {}
+    encode = bodies.encode
     for number, item in enumerate(items, 1):
         try:
-            if type(item) is Outgoing:
+            if type(item) is dict:  # the usual body, with nothing to check but its JSON
+                yield replace(shared, body=encode(item))
+            elif type(item) is Outgoing:
                 yield drafted(item.body, item.options, shared)
             else:
-                yield drafted(item, none, shared)
+                yield drafted(item, {}, shared)
         except InvalidMessage as error:
             raise RefusedItem(number, str(error)) from None
 

@@ -124,9 +124,10 @@ class Database(ABC):
         return self.connect()
 
     def release(self, link: Link) -> None:
-        if link.in_transaction:
+        if is_open := link.in_transaction:
             link.rollback()
-        if len(self._idle) < MOST_IDLE and not link.in_transaction:
+            is_open = link.in_transaction
+        if len(self._idle) < MOST_IDLE and not is_open:
             self._idle.append(link)
         else:
             self.discard(link)
@@ -160,7 +161,7 @@ class Database(ABC):
 
     def current(self) -> Link | None:
         """The transaction on this database that the calling code is running in."""
-        loan = self.loan()
+        loan = self.loan() if _loans.get() else None
         return loan.link if loan else None
 
     def close(self) -> None:

@@ -132,8 +132,7 @@ def _columns(
         pairs = zip(queues, drafts, strict=True)
         priorities = [routing.priority_of(declarations, queue, draft) for queue, draft in pairs]
     columns: dict[str, Sequence[Any]] = {"queue": queues, "priority": priorities}
-    # Drivers bind a bytearray sooner than bytes.
-    columns["body"] = list(map(bytearray, map(attrgetter("body"), drafts)))
+    columns["body"] = [draft.body for draft in drafts]
     for name in AS_GIVEN:
         if any(map(attrgetter(name), drafts)):
             columns[name] = list(map(attrgetter(name), drafts))

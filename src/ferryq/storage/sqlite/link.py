@@ -217,6 +217,7 @@ class SqliteLink(Link):
         return cursor.lastrowid if cursor.rowcount else None
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
+        columns = columns | {"body": list(map(bytearray, columns["body"]))}  # which binds sooner
         # A statement costs more to start than to store a row. Few sizes keep the cache small.
         start, total = 0, len(columns["body"])
         for count in (64, 8, 1):
