@@ -1,7 +1,7 @@
 """How soon an urgent message starts: from just before `send`, in another process, to its handler.
 
 The worker has one slot and batches of 100. It is either idle, or behind a backlog of low
-messages whose handlers take 1 ms each.
+messages whose handlers take 1 ms each, or draining a long backlog at full speed.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from rich.table import Table
 from benchmarks import report, servers, systems, workload
 from benchmarks.measure import SPAWN, Setup, in_fresh_process
 
-BACKLOG = 15_000
+PAUSES = {15_000: 0.001, 0: 0, 1_500_000: 0}  # by backlog: the seconds that a low message takes
 SAMPLES = 300
 MEAN_GAP = 0.03  # random gaps, so that sends cannot fall into step with a poll or a batch
 CONTENDERS = [("sqlite", "ferryq"), ("postgres", "ferryq"), ("postgres", "pgqueuer")]
@@ -26,8 +26,8 @@ CONTENDERS = [("sqlite", "ferryq"), ("postgres", "ferryq"), ("postgres", "pgqueu
 class Stopwatch:
     """The handler. The monotonic clock is the same in every process of a machine."""
 
-    def __init__(self, running):
-        self.running = running
+    def __init__(self, running, pause):
+        self.running, self.pause = running, pause
         self.waits = []
         self.low_handled = 0
 
@@ -40,7 +40,8 @@ class Stopwatch:
             self.running.set()
         elif len(self.waits) < SAMPLES:
             self.low_handled += 1
-            time.sleep(0.001)
+            if self.pause:
+                time.sleep(self.pause)
         return False
 
 
@@ -54,7 +55,7 @@ def main():
         measure(systems.load(name), database, backlog)
         for database, name in CONTENDERS
         if database in (options.database or [database]) and name in (options.system or [name])
-        for backlog in (BACKLOG, 0)
+        for backlog in PAUSES
     ]
     show(results)
     if options.json:
@@ -69,7 +70,7 @@ def measure(system, database_kind, backlog):
     ):
         setup, running = Setup(system, database), manager.Event()
         in_fresh_process(build_backlog, setup, backlog)
-        worker = pool.submit(work, setup, running)
+        worker = pool.submit(work, setup, running, PAUSES[backlog])
         while not running.wait(1):
             if worker.done():
                 worker.result()
@@ -92,8 +93,8 @@ def build_backlog(setup, backlog):
         system.send_many([{"first": True}, *workload.make_orders(backlog)], workload.LOW)
 
 
-def work(setup, running):
-    stopwatch = Stopwatch(running)
+def work(setup, running, pause):
+    stopwatch = Stopwatch(running, pause)
     with setup.open() as system:
         system.serve_on_one_slot(stopwatch.handle)
     return stopwatch.waits, stopwatch.low_handled

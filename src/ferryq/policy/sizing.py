@@ -10,7 +10,7 @@ OVERHEAD_SHARE = 0.02
 DEADLINE_SHARE = 0.1
 LOOKAHEAD = 0.005
 MOST_AHEAD = 1000
-PAYBACK = 20  # messages to handle, for each one claimed in vain, before claiming ahead again
+WARY_FOR, MOST_AHEAD_WHILE_WARY = 0.25, 90
 NEVER_WAITS = 0.00002
 
 
@@ -54,27 +54,29 @@ class Pace:
     """How far to claim ahead: only what would start within moments anyway."""
 
     def __init__(self) -> None:
-        self._messages = self._seconds = 0.0
+        self._messages = self._seconds = self._wary_for = 0.0
         self._seen = 0
 
     def observe(self, messages: int, seconds: float) -> None:
         self._messages = 0.9 * self._messages + messages
         self._seconds = 0.9 * self._seconds + seconds
         self._seen += messages
+        self._wary_for -= seconds
 
     def stalled(self) -> None:
         self._messages = self._seconds = 0.0
         self.interrupted()
 
-    def interrupted(self, handed_back: int = 0) -> None:
+    def interrupted(self) -> None:
         """Urgent work should not wait for a long claim, and more of it may follow."""
-        self._seen = -handed_back * PAYBACK
+        self._seen, self._wary_for = 0, WARY_FOR
 
     def ahead(self, slots: int) -> int:
         if not self._seconds:
             return 0
         soon = int(LOOKAHEAD * slots * self._messages / self._seconds)
-        return max(0, min(soon, self._seen // 2, MOST_AHEAD))
+        most = MOST_AHEAD_WHILE_WARY if self._wary_for > 0 else MOST_AHEAD
+        return min(soon, self._seen // 2, most)
 
     @property
     def never_waits(self) -> bool:

@@ -137,7 +137,7 @@ class Feed:
             return starting
         if self.only_batches:
             # Where claims overlap with batches, a longer one keeps nothing urgent waiting.
-            reach = 1 if self.desk.database.single_writer else 4
+            reach = 1 if self.desk.database.single_writer else 12
             return starting * (1 + self.ahead(reach) // starting)
         return max(starting, free_slots + self.ahead(slots))
 
@@ -239,7 +239,7 @@ class Feed:
             kept = []
         self.flush(keep=set(map(id, kept)))
         self.buffer.extend(kept)
-        self.pace.interrupted(len(held) - len(kept))
+        self.pace.interrupted()
 
     def flush(self, keep: Container[int] = ()) -> None:
         rows, self.cut_in = [], []
