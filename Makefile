@@ -1,6 +1,6 @@
 # Each target sets up the virtual environment it needs, and again when pyproject.toml changes.
 PYTHON ?= python3
-TEST_PROCESSES ?= 3
+TEST_PROCESSES ?= 2
 ARGS ?=
 PIP_INSTALL = pip install --quiet --disable-pip-version-check
 
