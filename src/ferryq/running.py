@@ -118,8 +118,9 @@ class Worker:
     @contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:
         def on_signal(number: int, _: object) -> None:
-            self.stop(0 if self.signalled else None)
-            self.signalled = number
+            # Noted before any call, in which a second signal can interrupt this one.
+            repeated, self.signalled = self.signalled, number
+            self.stop(0 if repeated else None)
 
         in_main_thread = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()

@@ -50,7 +50,8 @@ class Dispatcher:
                 self._feeds[feed.name].append((pool, feed))
         desk.source.interests = {name: _interest(feeds) for name, feeds in self._feeds.items()}
         self._chores = Chores(desk, store, self.pools, self._follow)
-        self._give_up_at = float("inf")
+        self._deadlines = [float("inf")]
+        """Appended to, so that one `stop` cannot undo another that interrupts it."""
         self._outage_since: float | None = None
         self._worked = True
         self._isolating = False
@@ -84,12 +85,12 @@ class Dispatcher:
 
     def stop(self, grace: float) -> None:
         """Stop claiming, and give running handlers `grace` seconds. Safe in a signal handler."""
-        self._give_up_at = min(self._give_up_at, monotonic() + grace)
+        self._deadlines.append(monotonic() + grace)
         self._desk.stopping = True
         self._desk.wake()
 
     def _loop(self) -> None:
-        while monotonic() < self._give_up_at + LAST_WORDS:
+        while monotonic() < min(self._deadlines) + LAST_WORDS:
             try:
                 if self._step():
                     return
@@ -274,7 +275,7 @@ class Dispatcher:
         for feed in self._active_feeds():
             feed.flush()
         self._resume(running)
-        if (left := self._give_up_at - monotonic()) > 0:
+        if (left := min(self._deadlines) - monotonic()) > 0:
             desk.wake_in(left)
         else:
             desk.wake_in(0.02)

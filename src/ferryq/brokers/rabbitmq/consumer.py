@@ -6,7 +6,7 @@ one past its `consumer_timeout` (30 minutes by default); it is then reopened lik
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import pika
@@ -20,6 +20,7 @@ from ferryq.brokers.rabbitmq.connection import Connection, connect, succeed, tra
 from ferryq.errors import StorageError
 
 MAX_PREFETCH = 2000  # a quorum queue serves no more to one consumer
+REFILL_SECONDS = 0.5
 
 
 class RabbitMQConsumer(Consumer):
@@ -69,6 +70,9 @@ class RabbitMQConsumer(Consumer):
             connection.soon(self._feeds[lane].open)
         if not self._closing.is_set():
             self._wake.wait()
+        if not connection.closed.done():
+            # A delivery that met the closing channel would be requeued ahead of the older ones.
+            wait([feed.refilled() for feed in self._feeds.values()], REFILL_SECONDS)
         connection.close()
         for feed in self._feeds.values():
             feed.forget()
@@ -107,6 +111,24 @@ class _Receiver:
             )
         else:
             succeed(answer)
+
+    def refilled(self) -> "Future[None]":
+        """Done once the server has sent all that the acknowledgements made room for."""
+        answer: Future[None] = Future()
+
+        def check(more_queued: bool = True) -> None:
+            has_room = len(self._unacknowledged) < self._prefetch
+            if more_queued and has_room and self._consumer_tag and self._channel.is_open:
+                self._channel.queue_declare(
+                    self._lane.entity,
+                    passive=True,
+                    callback=lambda frame: check(bool(frame.method.message_count)),
+                )
+            else:
+                succeed(answer)
+
+        self.connection.soon(check)
+        return answer
 
     def forget(self) -> None:
         self._buffer.lose(list(self._unacknowledged.values()))
