@@ -22,7 +22,9 @@ def seconds(value: object, role: str, refusal: type[FerryqError] = ConfigError) 
         written := re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?", value.strip().lower())
     ):
         amount = float(written[1]) * UNITS[written[2] or "s"]
-    if not 0 <= amount <= LONGEST:
+    if amount > LONGEST:
+        raise refusal(f"{role} must be at most 1,000 years, not {value!r:.60}")
+    if not amount >= 0:
         raise refusal(
             f"{role} must be zero or more seconds, a timedelta, or text such as "
             f'"250ms", "10s" or "5m", not {value!r:.60}'

@@ -74,15 +74,22 @@ class Message(msgspec.Struct, Generic[Body], eq=False):
     @property
     def state(self) -> Any:
         """The progress last given to `checkpoint`, in this attempt or an earlier one."""
-        progress = Extras.unpack(self._claimed.extras).progress
-        return bodies.decode(bytes(progress)) if progress else None
+        progress = self._progress()
+        return progress.get(self.id) if progress and self._claimed.parts else progress
 
     def checkpoint(self, state: Any = None) -> Any:
         """In a plain handler: store `state`, and pause while more urgent work needs the slot.
 
         An `async def` handler awaits it.
         """
+        if state is not None and self._claimed.parts:
+            state = (self._progress() or {}) | {self.id: state}
         return self._handling.checkpoint(self._claimed, state)
+
+    def _progress(self) -> Any:
+        """A session's row keeps that of each of its messages, by id."""
+        progress = Extras.unpack(self._claimed.extras).progress
+        return bodies.decode(bytes(progress)) if progress else None
 
     def __repr__(self) -> str:
         return f"Message(id={self.id!r}, priority={self.priority}, attempt={self.attempt})"

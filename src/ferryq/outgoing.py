@@ -1,6 +1,7 @@
 """A message on its way in: its options, and the checks that make it a draft."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from decimal import Decimal
 from types import NoneType
 from typing import Any, TypedDict, Unpack
 
@@ -44,6 +45,11 @@ def _name(value: Any, option: str) -> str:
 def _properties(value: Any, option: str) -> bytes | None:
     if not isinstance(value, Mapping):
         raise InvalidMessage(f"properties must be a mapping, not a {type(value).__name__}")
+    if Decimal in map(type, value.values()):
+        raise InvalidMessage(
+            "a Decimal property would travel as text, which no filter compares with a number; "
+            "give an int or a float for filters, or a str to keep every digit"
+        )
     encoded = bodies.encode(value, "the properties", limits.PROPERTIES_BYTES)
     return b'{"properties":%b}' % encoded if value else None
 

@@ -95,7 +95,7 @@ class Request:
         if not self._reply:
             future = self._expect()
             try:
-                self._reply = future.result(_limit(timeout))
+                self._reply = _successful(future.result(_limit(timeout)))
             except TimeoutError:
                 raise self._late(timeout) from None
             finally:
@@ -108,7 +108,7 @@ class Request:
         if not self._reply:
             future = asyncio.wrap_future(await asyncio.to_thread(self._expect))
             try:
-                self._reply = await asyncio.wait_for(future, _limit(timeout))
+                self._reply = _successful(await asyncio.wait_for(future, _limit(timeout)))
             except TimeoutError:
                 raise self._late(timeout) from None
         return _value(self._reply)
@@ -132,14 +132,22 @@ class Request:
         return future
 
     def _late(self, timeout: Duration | None) -> TimeoutError:
-        return TimeoutError(f"no reply to {self.id!r} within {timeout}; is a worker running?")
+        committed = "did its transaction commit, and " if self._sent_in else ""
+        return TimeoutError(
+            f"no reply to {self.id!r} within {_limit(timeout):g} s; {committed}is a worker running?"
+        )
 
 
 def _limit(timeout: Duration | None) -> float | None:
     return None if timeout is None else min(seconds(timeout, "timeout"), threading.TIMEOUT_MAX)
 
 
-def _value(reply: Reply) -> Any:
+def _successful(reply: Reply) -> Reply:
+    """A failure is not remembered, as a redrive may yet bring a reply."""
     if reply.outcome == FAILED_REPLY:
         raise RequestFailed(reply.value.decode())
+    return reply
+
+
+def _value(reply: Reply) -> Any:
     return reply.value if reply.outcome == RAW_REPLY else bodies.decode(reply.value)

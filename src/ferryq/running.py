@@ -1,10 +1,11 @@
 """A worker, run in the foreground until a signal, or in the background for a block."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ferryq.errors import ConfigError, TransactionError
 from ferryq.storage.store import Store
@@ -15,6 +16,9 @@ from ferryq.worker.slots import Slots
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+_programs_handlers: dict[int, Any] = {}
+"""The signal handlers that a running worker has replaced."""
 
 
 class Worker:
@@ -122,11 +126,21 @@ class Worker:
             repeated, self.signalled = self.signalled, number
             self.stop(0 if repeated else None)
 
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-        previous = {number: signal.signal(number, on_signal) for number in numbers}
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
         try:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                _programs_handlers[number] = signal.signal(number, on_signal) or signal.SIG_DFL
             yield
         finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            _restore_signals()
+
+
+def _restore_signals() -> None:
+    while _programs_handlers:
+        signal.signal(*_programs_handlers.popitem())
+
+
+# A child that a handler forks has no worker to stop, and would ignore the signals.
+os.register_at_fork(after_in_child=_restore_signals)

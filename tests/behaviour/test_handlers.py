@@ -188,3 +188,23 @@ def test_a_worker_can_run_again_after_a_stop(app, orders, seen):
 def test_a_bad_limit_is_refused_by_name(orders, limit):
     with pytest.raises(ferryq.ConfigError, match="limit must be a count"):
         orders.dead_letters(limit)
+
+
+def test_whatever_validation_raises_harms_no_other_message(app, form, seen):
+    @dataclass
+    class Order:
+        number: int
+
+        def __post_init__(self):
+            if self.number == 1:
+                raise SystemExit("unlucky")
+
+    def note(message: ferryq.Message[Order], tx=None):
+        seen.append(message.body.number)
+
+    orders = app.queue("orders", attempts=1)
+    getattr(orders, form)()(note)
+    orders.send_many({"number": number} for number in range(3))
+    app.drain()
+    assert seen == [0, 2]
+    assert [letter.reason for letter in orders.dead_letters()] == ["the body is not valid: unlucky"]

@@ -147,3 +147,20 @@ def test_a_stuck_handler_is_given_up_uncharged(spawn, orders, ledger, form, grac
         worker.send_signal(number)
     assert worker.wait(30) == 0
     assert ([letter.attempt for letter in orders.peek()], ledger.items) == ([0, 0, 0], [])
+
+
+def test_a_child_that_a_handler_forks_can_be_terminated(spawn, orders):
+    orders.send("tea")
+    worker = spawn("""
+        import os, signal
+
+        @orders.handler()
+        def fork(message):
+            if not (child := os.fork()):
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+        app.drain()
+    """)
+    assert int(worker.stdout.readline()) == -signal.SIGTERM

@@ -129,3 +129,16 @@ def test_a_list_handlers_whole_result_goes_to_no_caller(app, result):
     for request in requests:
         with pytest.raises(ferryq.RequestFailed, match="one value for each message"):
             request.result(10)
+
+
+def test_a_failed_request_gets_its_reply_after_a_redrive(app, seen):
+    orders = app.queue("orders", attempts=1)
+    orders.transacted()(lambda message, tx: seen[0])
+    request = orders.request("tea")
+    app.drain()
+    with pytest.raises(ferryq.RequestFailed, match="IndexError"):
+        request.result(10)
+    seen.append("in stock")
+    orders.retry_dead()
+    app.drain()
+    assert request.result(10) == "in stock"

@@ -4,6 +4,7 @@ import asyncio
 import math
 import tracemalloc
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -85,6 +86,8 @@ def test_what_cannot_be_sent_is_refused_in_one_line(orders):
         ("x" * 16 * 2**20, {}, "16 MiB"),
         (0, {"properties": {"x": "x" * 65_536}}, "64 KiB"),
         (0, {"properties": ["x"]}, "must be a mapping"),
+        (0, {"properties": {"amount": Decimal(5)}}, "Decimal property"),
+        (0, {"delay": 1e15}, "at most 1,000 years"),
         (0, {"priority": 101}, "-100 to 100"),
         (0, {"priority": "urgent"}, "-100 to 100"),
         (0, {"priority": True}, "-100 to 100"),

@@ -196,3 +196,17 @@ def test_a_session_past_its_limit_is_refused(orders):
     with pytest.raises(ferryq.InvalidMessage, match="64 MiB"):
         send_session(orders, "cart", [bytes(14 * 2**20)] * 5)
     assert orders.stats().ready == 0
+
+
+def test_each_message_of_a_session_has_its_own_progress(app, orders, seen):
+    @orders.handler()
+    def export(message):
+        for page in range(message.state or 0, 2):
+            if (message.body, page, message.attempt) == ("second", 1, 1):
+                raise OSError
+            seen.append((message.body, page))
+            message.checkpoint(page + 1)
+
+    send_session(orders, "report", ["first", "second"])
+    app.drain()
+    assert seen == [("first", 0), ("first", 1), ("second", 0), ("second", 1)]

@@ -164,11 +164,14 @@ def test_a_transaction_may_end_in_another_context_than_it_began_in(app, orders):
 
 
 @pytest.mark.needs("database")
-def test_the_tx_of_an_ended_transaction_is_refused(app, orders):
+def test_the_tx_of_an_ended_transaction_is_refused(app, orders, ledger):
     with app.transaction() as tx:
         pass
     with pytest.raises(ferryq.TransactionError, match="has ended"):
         orders.send(1, tx=tx)
+    with pytest.raises(ferryq.TransactionError, match="has ended"):
+        ledger.write(tx, "late")
+    assert ledger.items == []
 
 
 @pytest.mark.needs("database")
@@ -182,3 +185,27 @@ def test_a_handler_may_take_a_role_with_no_rights_on_the_queue(postgres_url):
 
     app.queue("orders").send(1)
     assert (app.drain().handled, roles) == (1, ["pg_monitor"])
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_task_does_not_wait_for_a_lock_that_its_own_loop_holds(app, orders):
+    async def hold():
+        with app.transaction():
+            orders.send("held")
+            await asyncio.sleep(0)
+
+    async def main():
+        return await asyncio.gather(hold(), hold(), orders.asend("patient"), return_exceptions=True)
+
+    _, refused, _ = asyncio.run(main())
+    assert "another task on this event loop" in str(refused)
+    assert sorted(letter.body for letter in orders.peek()) == ["held", "patient"]
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_text_factory_does_not_confuse_a_send(app, orders):
+    with app.transaction() as tx:
+        tx.text_factory = bytes
+        orders.send("tea", id="1", order_key="ann")
+        assert tx.text_factory is bytes
+    assert [letter.id for letter in orders.peek()] == ["1"]

@@ -56,6 +56,7 @@ def bodies(content, name="stdin", **options):
         "sep=;\nitem;price\ntea;02\ncafé;1,5\n",
         "\n;\nitem;price\n\ntea;02\n ; \ncafé;1,5\n;\n",
         "Orders\nitem;price\ntea;02\ncafé;1,5\n",
+        'Orders, March 2027\n\nitem,price\ntea,02\ncafé,"1,5"\n',
         "Orders, March;\nitem;price\ntea;02\ncafé;1,5\n",
         'Orders,\nMarch,\n,\nitem,price\ntea,02\ncafé,"1,5"\n',
         " item ; price ;;\ntea;02;;\ncafé;1,5\n",
@@ -154,6 +155,17 @@ def test_a_record_is_numbered_by_its_first_line(content, lines):
 def test_a_bad_file_is_refused_with_its_line_and_cause(content, complaint):
     with pytest.raises(InvalidMessage, match=re.escape(complaint)):
         bodies(content)
+
+
+def test_a_skipped_title_is_mentioned(caplog):
+    bodies("a,b\n1,2")
+    bodies("Orders,\na,b\n1,2")
+    assert caplog.messages == ["'stdin': line 2 is read as the header, under a title"]
+
+
+def test_a_workbook_is_refused_by_name():
+    with pytest.raises(InvalidMessage, match="save its sheet as CSV"):
+        bodies(b"PK\3\4\0", "orders.XLSX")
 
 
 @pytest.mark.parametrize("options", [{"format": "xml"}, {"encoding": "klingon"}])

@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
+import psycopg
 import pytest
 
 import ferryq
@@ -43,9 +44,10 @@ def check_timeout(scene, stall):
         if message.body == 0:
             with suppress(Exception):
                 stall(tx, released)
-            for late in (lambda: scene.write(tx, -1), lambda: queue.send(-1)):
-                with suppress(Exception):
-                    late()
+            with suppress(Exception):
+                scene.write(tx, -1)
+            with pytest.raises(ferryq.TransactionError, match="outlasted its timeout"):
+                queue.send(-1)
             returned.set()
 
     queue.send_many(range(4))
@@ -233,3 +235,25 @@ def test_a_handler_that_always_breaks_its_connection_does_not_block_the_queue(po
     queue.send_many(range(3))
     with scene.app.worker():
         wait_until(lambda: scene.done == [0, 2], 40)
+
+
+@pytest.mark.parametrize("form", ["transacted", "transacted_many"])
+@pytest.mark.parametrize("raiser", ["python", "sql"])
+def test_a_handler_that_always_alleges_a_conflict_does_not_block_the_queue(
+    postgres_scene, form, raiser
+):
+    scene = postgres_scene
+    queue = scene.app.queue("jobs", attempts=1)
+
+    @getattr(queue, form)()
+    def handle(given, tx):
+        for message in given if isinstance(given, list) else [given]:
+            scene.write(tx, message.body)
+            if message.body == 1 and raiser == "sql":
+                tx.execute("do $$ begin raise serialization_failure; end $$")
+            elif message.body == 1:
+                raise psycopg.errors.DeadlockDetected
+
+    queue.send_many(range(3))
+    scene.app.drain()
+    assert (scene.done, [letter.body for letter in queue.dead_letters()]) == ([0, 2], [1])

@@ -219,7 +219,7 @@ def _why(state: int, due_in: float, attempts: int, reason: str | None) -> str:
     if state == State.RUNNING:
         return "its first message is running"
     if due_in <= 0:
-        return "its first message is waiting for a worker"
+        return "its first message is waiting for a worker, or is paused"
     if attempts:
         return f"its first message retries in {due_in:.0f} s, after attempt {attempts}: {reason}"
     return f"its first message is delayed for {due_in:.0f} s more"

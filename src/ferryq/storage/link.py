@@ -34,6 +34,7 @@ class Trouble(Enum):
     """A failure for which no message is to blame."""
 
     CONFLICT = auto()
+    ALLEGED_CONFLICT = auto()  # raised by the user's own code, or on another connection
     OUTAGE = auto()
 
 
@@ -84,6 +85,7 @@ class Link(ABC):
         self.connection = connection
         self.rings: set[Ring] = set()
         """To be rung when the open transaction commits."""
+        self.abandoned = False
 
     @abstractmethod
     def rows(self, sql: str, /, **params: Any) -> list[Any]: ...
@@ -117,6 +119,11 @@ class Link(ABC):
         """Whether the lent transaction is still the same one, and healthy."""
 
     def verify(self) -> None:
+        if self.abandoned:
+            raise TransactionError(
+                "this transaction was rolled back, as its handler outlasted its timeout or a "
+                "stopping worker's grace; allow it more time, or move slow work to a plain handler"
+            )
         if not self.intact():
             raise ended_by_user("the transaction was ended, or an SQL error in it was swallowed")
 

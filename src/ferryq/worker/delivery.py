@@ -10,7 +10,7 @@ from ferryq.message import Handling, Message
 from ferryq.policy.retry import Verdict
 from ferryq.storage.rows import JSON_REPLY, RAW_REPLY, Extras, Reply, Row
 from ferryq.storage.upkeep import EXPIRED
-from ferryq.worker.failures import Unfit
+from ferryq.worker.failures import Unfit, text_of
 from ferryq.worker.handlers import Handler
 
 LOOK_FOR_HANDLER_EVERY = 5.0
@@ -42,8 +42,9 @@ class Deliveries:
             return [self._member(member, row, handling) for member in row.members()]
         except Unfit:
             raise
-        except Exception as error:
-            raise Unfit(f"the body is not valid: {str(error) or type(error).__name__}") from error
+        except BaseException as error:
+            cause = text_of(error) or type(error).__name__
+            raise Unfit(f"the body is not valid: {cause}") from error
 
     def _member(self, member: Row, session: Row, handling: Handling) -> Call:
         if not (handler := self.by_kind.get(member.kind, self.fallback)):

@@ -59,7 +59,7 @@ def _judged(row: Row, error: BaseException, retries: Retries) -> tuple[Verdict, 
     if isinstance(error, Unfit):
         return error.verdict, str(error)
     if isinstance(error, Reject):
-        return REJECTED, _text(getattr(error, "reason", error)) or "rejected"
+        return REJECTED, text_of(getattr(error, "reason", error)) or "rejected"
     if isinstance(error, Retry):
         after = getattr(error, "after", None)
         try:
@@ -67,11 +67,11 @@ def _judged(row: Row, error: BaseException, retries: Retries) -> tuple[Verdict, 
         except FerryqError as invalid:
             return _judged(row, invalid, retries)
         return retries.postponed(delay), "the handler asked for a retry"
-    reason = f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
+    reason = f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")
     return retries.failed(row.attempts + 1, random.random()), reason
 
 
-def _text(value: object) -> str:
+def text_of(value: object) -> str:
     try:
         return str(value)
     except BaseException:
@@ -82,7 +82,7 @@ def _traceback(error: BaseException) -> str:
     try:
         text = "".join(traceback.format_exception(error, limit=-50))
     except BaseException:
-        text = _text(error)
+        text = text_of(error)
     if len(text) > LONGEST_TRACEBACK:
         text = f"{text[: LONGEST_TRACEBACK // 2]}\n...\n{text[-LONGEST_TRACEBACK // 2 :]}"
     return _storable(text)

@@ -50,8 +50,8 @@ class Feed:
         """The buffer's length at which a slot wakes the dispatcher to claim more."""
         self.backlog_at: int | None = None
         """The lowest priority of the last claim, if that left more behind."""
-        self.outages_in = 0, 0
-        """The message that was running when a connection last broke, and how often in a row."""
+        self.troubled: tuple[object, int] = None, 0
+        """The message and the trouble that last ended a batch, and how often in a row."""
         self.claim_cost = 0.0
         self.mean_size = 0
         """Of the bodies last claimed."""

@@ -20,7 +20,7 @@ from ferryq.worker.feed import Feed
 from ferryq.worker.run import Run
 
 PAUSE_AFTER_CONFLICT = 0.01
-NO_COINCIDENCE = 5
+NO_COINCIDENCE = {Trouble.OUTAGE: 5, Trouble.ALLEGED_CONFLICT: 50}
 
 log = logging.getLogger("ferryq")
 
@@ -170,7 +170,7 @@ class TransactedRun(Run):
             self._return(rows)
             return None
         lost = isinstance(error, ClaimLost) or not batch.began_at
-        if trouble is Trouble.OUTAGE and self._keeps_breaking_connections(batch):
+        if trouble in NO_COINCIDENCE and self._keeps_meeting(batch, trouble):
             trouble = None
         if trouble is Trouble.OUTAGE or (lost and not trouble):
             self._give_up(rows, error)
@@ -193,14 +193,16 @@ class TransactedRun(Run):
             sleep(random.uniform(0, PAUSE_AFTER_CONFLICT))
         return False
 
-    def _keeps_breaking_connections(self, batch: Batch) -> bool:
-        """Outage after outage in the same message's handler is that message's doing."""
-        suspect, count = self.feed.outages_in
-        if not batch.running or self.desk.database.single_writer:
+    def _keeps_meeting(self, batch: Batch, trouble: Trouble) -> bool:
+        """The same trouble time after time in one message's handler is that message's doing."""
+        alone = trouble is Trouble.ALLEGED_CONFLICT and len(batch.rows) == 1
+        suspect = batch.rows[0] if alone else batch.running
+        if not suspect or self.desk.database.single_writer:
             return False
-        count = count + 1 if batch.running.seq == suspect else 1
-        self.feed.outages_in = batch.running.seq, count
-        return count >= NO_COINCIDENCE
+        last, count = self.feed.troubled
+        count = count + 1 if last == (suspect.seq, trouble) else 1
+        self.feed.troubled = (suspect.seq, trouble), count
+        return count >= NO_COINCIDENCE[trouble]
 
     def _count_rollback(self) -> None:
         self.desk.meter.activities[self.feed.name].rollbacks += 1
@@ -267,7 +269,7 @@ class TransactedRun(Run):
 
 
 def _cause(error: BaseException, trouble: Trouble | None) -> Abort:
-    if trouble is Trouble.CONFLICT:
+    if trouble in (Trouble.CONFLICT, Trouble.ALLEGED_CONFLICT):
         return Abort.CONFLICT
     if isinstance(error, HandlerTimeout):
         return Abort.TIMEOUT

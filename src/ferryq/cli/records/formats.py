@@ -11,6 +11,7 @@ from ferryq.cli.records.text import Text
 from ferryq.errors import ConfigError, InvalidMessage
 
 FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "json", "csv": "csv", "tsv": "tsv"}
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 ENCODING_FIX = "save it as UTF-8 text, or name its encoding, as in --encoding cp1252 or utf-16"
 
 
@@ -29,6 +30,8 @@ def read_records(
     """
     if format and format.lower() not in FORMATS:
         raise ConfigError(f"unknown format {format!r}: use jsonl, json, csv or tsv")
+    if PurePath(name).suffix.lower() in WORKBOOKS and not format:
+        raise InvalidMessage(f"{name} is a workbook, not text: save its sheet as CSV")
     try:
         text = io.TextIOWrapper(stream, encoding=encoding, newline="")
     except LookupError:

@@ -15,6 +15,7 @@ class Layout(NamedTuple):
     separator: str
     header_line: int
     spaced: bool = False
+    titled: bool = False
 
 
 class _Row(NamedTuple):
@@ -48,7 +49,8 @@ def _reading(
         -index,
         _agreement(rows[index:]),
     )
-    return merit, Layout(separator, header.line, all(map(_is_spaced, rows[index : index + 2])))
+    spaced = all(map(_is_spaced, rows[index : index + 2]))
+    return merit, Layout(separator, header.line, spaced, titled=index > 0)
 
 
 def _sample(lines: list[str], separator: str) -> list[_Row]:
@@ -70,7 +72,9 @@ def _header_index(rows: list[_Row], expect_field: str | None) -> int:
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
         if _names(row, expect_field) and (fullest == 1 or row.filled > fullest):
             return index
-        if row.filled > fullest > 0:
+        # The commas of a sentence make it look as full as a header.
+        under_prose = row.follows_gap and all(map(_is_spaced, rows[:index])) and not _is_spaced(row)
+        if fullest and (row.filled > fullest or (under_prose and _all_words(row))):
             under_titles = fullest == 1 or row.follows_gap
             if under_titles and _reads_as_header(row) and _agreement(rows[index:]) >= 0.5:
                 return index
@@ -82,7 +86,11 @@ def _reads_as_header(row: _Row) -> bool:
     """Not so `tea,2` or `Smith, Ann`, which are more likely values with a stray comma."""
     if row.follows_gap:
         return not NUMBER.fullmatch(row.cells[0])
-    return not _is_spaced(row) and not any(map(NUMBER.fullmatch, row.cells))
+    return not _is_spaced(row) and _all_words(row)
+
+
+def _all_words(row: _Row) -> bool:
+    return not any(map(NUMBER.fullmatch, row.cells))
 
 
 def _is_spaced(row: _Row) -> bool:

@@ -1,6 +1,7 @@
 """Records from CSV and TSV: each row as a dict of text under the header's names."""
 
 import csv
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,12 +13,17 @@ from ferryq.cli.records.text import MAX_RECORD_BYTES, Records, Text
 SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 TOTAL_LABELS = frozenset({"Total", "TOTAL", "Totals", "Grand Total", "Grand total", "Sum"})
 
+log = logging.getLogger("ferryq")
+
 
 def read_table(source: Text, separators: str, expect_field: str | None) -> Records:
     csv.field_size_limit(MAX_RECORD_BYTES)
-    rows = _rows(source, _layout(source, separators, expect_field))
+    layout = _layout(source, separators, expect_field)
+    rows = _rows(source, layout)
     header_line, header = next(rows, (1, []))
     names = _column_names(header, source, header_line)
+    if layout.titled:
+        log.warning("%r: line %d is read as the header, under a title", source.name, header_line)
     width, all_named = len(names), all(names)
     for line, cells in rows:
         if cells == header and width > 1:

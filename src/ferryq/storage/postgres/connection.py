@@ -37,6 +37,12 @@ class Connection(psycopg.Connection[Any]):
             self.refuse("the transaction has ended")
         return _wait(self, *args, **options)
 
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        # Ferryq makes its own cursors directly, so this is a `tx` that somebody has kept.
+        if not self.lent:
+            self.refuse("the transaction has ended")
+        return super().cursor(*args, **options)
+
     def execute(self, query: Any, params: Any = None, **options: Any) -> psycopg.Cursor[Any]:
         """Repeats a write on its earlier cursor if nobody kept that, as a new one is costly."""
         if type(query) is not str or options:

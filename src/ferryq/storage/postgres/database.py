@@ -163,6 +163,8 @@ class PostgresDatabase(Database):
             )
         if isinstance(connection, Connection) and not connection.lent:
             raise ended_by_user("this tx belongs to a transaction that has ended")
+        if connection.closed and not connection.broken:
+            raise ConfigError("tx is a closed connection; send before closing it")
         link = PostgresLink(self, connection)
         if connection not in self._verified or time.monotonic() - self._clock_read_at > CLOCK_HOLDS:
             with self.beside(link) as own:
@@ -191,7 +193,7 @@ class PostgresDatabase(Database):
         def listening() -> psycopg.Connection[Any]:
             connection = self._open(options)
             try:
-                cursor = connection.cursor(row_factory=tuple_row)
+                cursor = psycopg.Cursor(connection, row_factory=tuple_row)
                 [(pid,)] = cursor.execute("select pg_backend_pid()")
                 # Through a pooler it would be left behind on some other client's connection.
                 if pid == connection.info.backend_pid:
@@ -230,8 +232,8 @@ def _options(url: str) -> dict[str, Any]:
             raise ValueError
     except (psycopg.Error, ValueError):
         raise ConfigError(
-            "the PostgreSQL URL is not valid; write postgresql://user:password@host:port/database "
-            "and percent-encode any special characters"
+            "the PostgreSQL URL is not valid; write postgresql://user:password@host:port/database, "
+            "percent-encode any special characters, and give only libpq's parameters after ?"
         ) from None
     return DEFAULTS | options | {"client_encoding": "utf8"}
 

@@ -214,6 +214,7 @@ class PostgresLink(Link):
         self.connection.row_factory = tuple_row
 
     def abandon(self) -> None:
+        self.abandoned = True
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self._fileno)) as line:
             line.shutdown(socket.SHUT_RDWR)
         # A server that is busy with a statement would not notice the closed socket.
@@ -221,9 +222,12 @@ class PostgresLink(Link):
             self.database.terminate(other, self._name)
 
     def trouble(self, error: BaseException) -> Trouble | None:
-        state = error.sqlstate if isinstance(error, psycopg.Error) else None
+        if not isinstance(error, psycopg.Error):
+            return Trouble.OUTAGE if self.connection.closed else None
+        state = error.sqlstate
         if state in CONFLICTS or (state == LOCK_TIMEOUT and self._terms.batch_of is not None):
-            return Trouble.CONFLICT
+            alleged = self.intact() or error.diag.source_function in (None, "exec_stmt_raise")
+            return Trouble.ALLEGED_CONFLICT if alleged else Trouble.CONFLICT
         if self.connection.closed or (state == "53100" and not self.intact()):
             return Trouble.OUTAGE
         return None

@@ -151,7 +151,7 @@ class SqliteDatabase(Database):
         if isinstance(connection, Connection) and not connection.guard.lent:
             raise ended_by_user("this tx belongs to a transaction that has ended")
         link = SqliteLink(self, connection)
-        file = os.fsdecode(link.rows("pragma database_list")[0][2])
+        file = link.rows("pragma database_list")[0][2]
         if file != self.location and os.path.realpath(file) != self.location:
             raise ConfigError(
                 f"tx is connected to {file or 'a temporary database'}, but the queue is in "

@@ -6,18 +6,19 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
+from threading import get_ident
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ferryq.errors import StorageError, Unavailable
+from ferryq.errors import StorageError, TransactionError, Unavailable
 from ferryq.policy.lanes import Head
 from ferryq.storage.database import atomically
 from ferryq.storage.link import WORKERS, Busy, Claim, Kinds, Link, Terms, Trouble
 from ferryq.storage.rings import Ring
 from ferryq.storage.rows import Row
-from ferryq.storage.sqlite import claims
+from ferryq.storage.sqlite import claims, forking
 from ferryq.storage.sqlite.connection import Connection, Guard
 
 if TYPE_CHECKING:
@@ -83,7 +84,11 @@ class SqliteLink(Link):
             raise self.database.explain(error) from error
 
     def rows(self, sql: str, /, **params: Any) -> list[Any]:
-        return self._portable(sql, params).fetchall()
+        users, self.connection.text_factory = self.connection.text_factory, str
+        try:
+            return self._portable(sql, params).fetchall()
+        finally:
+            self.connection.text_factory = users
 
     def run(self, sql: str, /, **params: Any) -> int:
         return self._portable(sql, params).rowcount
@@ -125,6 +130,8 @@ class SqliteLink(Link):
             try:
                 cursor = sqlite3.Cursor(self.connection).execute(sql, params)
             except sqlite3.Error as error:
+                if not started and error_code(error) == sqlite3.SQLITE_BUSY:
+                    self._check_not_waiting_for_own_loop()
                 started = started or monotonic()
                 waited = monotonic() - started
                 if error_code(error) != sqlite3.SQLITE_BUSY or waited > SENDERS_PATIENCE:
@@ -138,6 +145,19 @@ class SqliteLink(Link):
                 if started:
                     self.database.turnstile.admitted(as_worker=as_worker)
                 return cursor
+
+    def _check_not_waiting_for_own_loop(self) -> None:
+        location, thread = self.database.location, get_ident()
+        others = (link for link, user in forking.in_use.copy().items() if user == thread)
+        if any(it.database.location == location and it.in_transaction for it in others):
+            import asyncio
+
+            with suppress(RuntimeError):  # with no loop, another thread may end the transaction
+                asyncio.get_running_loop()
+                raise TransactionError(
+                    "another task on this event loop holds SQLite's write lock, and waiting would "
+                    "keep it from finishing; do not await inside app.transaction(), or use asend"
+                )
 
     def intact(self) -> bool:
         return self.connection.in_transaction and not self._guard.tampered
@@ -173,7 +193,7 @@ class SqliteLink(Link):
 
     def abandon(self) -> None:
         guard = self._guard
-        guard.abandoned = guard.tampered = True
+        self.abandoned = guard.abandoned = guard.tampered = True
         cursor = sqlite3.Cursor(self.connection)
         with suppress(sqlite3.Error):
             # First, so that a statement which slips in after the rollback cannot autocommit.
