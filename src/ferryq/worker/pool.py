@@ -6,6 +6,7 @@ from time import monotonic
 from ferryq.policy import preemption
 from ferryq.policy.batching import SLOW_BATCH, Batching
 from ferryq.policy.ordering import QueueOrder, Rank
+from ferryq.policy.priority import HIGHEST
 from ferryq.policy.scaling import Scaler
 from ferryq.storage.rows import message_count
 from ferryq.worker.agenda import Agenda
@@ -144,6 +145,8 @@ class Pool:
     def _top_up(self, feed: Feed, free: int, above: float, contenders: list[str]) -> bool:
         """Claim what the feed needs to start. Tells whether urgent work had arrived."""
         urgent = any(map(feed.overtaken, feed.buffer.copy())) if feed.urgent else False
+        if urgent and len(contenders) == 1 and above == ANY_URGENCY and self._overlaps(feed):
+            self._cut_in(feed)
         if urgent or feed.cut_in or above != ANY_URGENCY:
             self._order.served(feed.name, -message_count(list(feed.buffer.copy())))
             feed.give_way()
@@ -234,7 +237,7 @@ class Pool:
             return
         if not feed.has_batches:
             wanted = self._ahead_of_plain(feed)
-        elif not feed.only_batches or self._desk.database.single_writer:
+        elif not self._overlaps(feed):
             return
         elif self._overtakes_a_batch(feed):
             self._cut_in(feed)
@@ -248,6 +251,10 @@ class Pool:
             feed.fill(wanted, ANY_URGENCY, self._room())
             self._desk.wake_in(0)
 
+    def _overlaps(self, feed: Feed) -> bool:
+        """Whether the feed may claim and release while one of its batches runs."""
+        return feed.only_batches and not (feed.permits or self._desk.database.single_writer)
+
     def _ahead_of_plain(self, feed: Feed) -> int:
         # SQLite works in this process, so it can only overlap with handlers that wait.
         if self._desk.database.single_writer and feed.pace.never_waits:
@@ -260,12 +267,12 @@ class Pool:
         return wanted if low and not (overtaken or self._desk.database.rest()) else 0
 
     def _cut_in(self, feed: Feed) -> None:
-        """Claim urgent work while the batch in its way is finishing a quick handler."""
+        """Claim urgent work first, before the quick work in its way is ended or handed back."""
         if feed.cut_in or not (feed.lanes.strict and feed.pace.quick(1, within=QUICK_HANDLER)):
             return
         held = [*feed.buffer.copy(), *(row for run in self.batches for row in run.rows)]
-        highest = max(row.priority for row in held)
-        if highest < max(feed.lanes.levels):
+        highest = max((row.priority for row in held), default=HIGHEST)
+        if any(priority > highest for priority in feed.lanes.levels):
             feed.fill(feed.batching.limit, highest, self._room())
             feed.cut_in = [row for row in feed.buffer.copy() if row.priority > highest]
 
