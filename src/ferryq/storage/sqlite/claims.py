@@ -38,10 +38,7 @@ TAKE_PLAIN = f"""
     end from {LANE}
 """
 BLANK = Row(0, 0, 0, 0, 0, 0, None, 0, None, "", None, None, None, None, b"")
-# A failure rolls back the whole claim, so the statement needs no journal of its own.
-MARK = """
-    update or fail ferryq_messages set state = 1, claim = :claim, spare = null where seq in :seqs
-"""
+MARK = "update ferryq_messages set state = 1, claim = :claim, spare = null where seq in :seqs"
 CURRENT = "select 1 from ferryq_meta, ferryq_workers where revision = :revision and id = :worker"
 
 

@@ -42,6 +42,8 @@ def error_code(error: BaseException) -> int:
 @lru_cache(maxsize=256)
 def _translated(sql: str) -> str:
     sql = re.sub(r"\bin (:\w+)", r"in (select value from json_each(\1))", sql)
+    # A failure rolls back the whole change, so a statement needs no journal of its own.
+    sql = sql.replace("update ferryq_messages", "update or fail ferryq_messages")
     sql = re.sub(r"\beach\((:\w+)\)", r"(select value from json_each(\1))", sql)
     return re.sub(r"\s+for update( skip locked)?", "", sql).replace("string_agg", "group_concat")
 
