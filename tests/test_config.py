@@ -115,6 +115,7 @@ def test_the_file_takes_every_option_of_a_queue_and_a_pool():
         ('databse = "shop.db"', "did you mean 'database'"),
         ("[queue.orders]", "did you mean 'queues'"),
         ("[queues.orders]\nbacth = 5", r"\[queues.orders\].*did you mean 'batch'"),
+        ("[queues.ORDERS]\nbatch = 5", "did you mean 'orders'"),
         ("[queues.ordres]\nbatch = 5", "did you mean 'orders'"),
         ('[queues.orders]\non_abort = "isolat"', "did you mean 'isolate'"),
         ('[queues.orders]\nisolation = "serialisable"', "did you mean 'serializable'"),

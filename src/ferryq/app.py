@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from ferryq import config as settings
 from ferryq import limits, planning
-from ferryq.config import Bounds, ConfigFile, Options
+from ferryq.config import ConfigFile, Options
 from ferryq.durations import Duration
 from ferryq.errors import ConfigError
 from ferryq.hooks import Hooks
@@ -220,8 +220,7 @@ class App:
     def drain_plan(self, concurrency: int) -> WorkerPlan:
         most = settings.bounds(concurrency, "concurrency").most
         plan = self.plan(None, self.config.worker)
-        pools = [replace(pool, concurrency=Bounds(most, most)) for pool in plan.pools]
-        return replace(plan, pools=pools, drains=True, most_slots=most if pools[1:] else None)
+        return planning.for_drain(plan, most)
 
     @cached_property
     def config(self) -> ConfigFile:

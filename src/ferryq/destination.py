@@ -44,6 +44,8 @@ class Destination:
     async def asend(self, body: Any, *, tx: Any = None, **options: Unpack[SendOptions]) -> str:
         """`send`, without blocking the event loop."""
         draft, store = drafted(body, options), self.app.store
+        if tx is None and (off_loop := self.app.hooks.off_loop):
+            return await off_loop(partial(self._send, draft, None))
         if tx is None and not self.app.hooks.tracer and store.may_group(draft):
             return await store.grouping.send(self.name, draft)
         return await hooks.joining(tx, partial(self._send, draft))

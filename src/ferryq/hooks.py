@@ -1,6 +1,6 @@
 """Where integrations meet the interface, which imports one only when it meets its framework."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -42,6 +42,8 @@ class Hooks:
     """Each is given a queue's name and a handler, and gives the handler to run in its place."""
     scratch: Callable[[], AbstractContextManager[Store]] | None = None
     """For a framework that has a test database of its own."""
+    off_loop: Callable[[Callable[[], str]], Awaitable[str]] | None = None
+    """Runs an `asend`, for a framework that ties its transaction to a thread."""
 
     def wrapped(self, plans: Mapping[str, QueuePlan]) -> dict[str, QueuePlan]:
         for wrap in self.wrappers:

@@ -39,7 +39,8 @@ def check_names(file: ConfigFile, known: Collection[str]) -> None:
     from difflib import get_close_matches
 
     for name in file.queues.keys() - set(known):
-        if get_close_matches(name, set(known) - file.queues.keys(), cutoff=0.8):
+        unset = [other.lower() for other in known if other not in file.queues]
+        if get_close_matches(name.lower(), unset, cutoff=0.8):
             raise unknown("queue in the settings file:", name, known)
 
 
@@ -84,6 +85,15 @@ def with_slots(plan: WorkerPlan, slots: Bounds | None, *, every_pool: bool) -> W
         for pool in plan.pools
     ]
     return replace(plan, pools=pools)
+
+
+def for_drain(plan: WorkerPlan, most: int) -> WorkerPlan:
+    """At most so many slots in all, and in a declared pool no more than its own maximum."""
+    pools = []
+    for pool in plan.pools:
+        size = most if pool.name == DEFAULT_POOL else min(most, pool.concurrency.most)
+        pools.append(replace(pool, concurrency=Bounds(size, size)))
+    return replace(plan, pools=pools, drains=True, most_slots=most if pools[1:] else None)
 
 
 def _pool_plan(

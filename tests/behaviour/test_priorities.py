@@ -276,3 +276,19 @@ def test_tenants_keep_weights(app, orders, note, seen):
     app.pool("fair", queues=[orders], weights={"high": 3, "low": 1})
     assert app.drain().handled == 800
     assert share("low", seen[:400]) == pytest.approx(0.25, rel=0.1)
+
+
+def test_a_drain_keeps_a_pool_within_its_size(app, orders, seen):
+    running = set()
+
+    @orders.handler()
+    def overlap(message):
+        running.add(message.id)
+        time.sleep(0.01)
+        seen.append(len(running))
+        running.remove(message.id)
+
+    app.pool("careful", queues=["orders"], concurrency=1)
+    orders.send_many(range(8))
+    app.drain(concurrency=8)
+    assert seen == [1] * 8

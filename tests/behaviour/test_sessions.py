@@ -210,3 +210,10 @@ def test_each_message_of_a_session_has_its_own_progress(app, orders, seen):
     send_session(orders, "report", ["first", "second"])
     app.drain()
     assert seen == [("first", 0), ("first", 1), ("second", 0), ("second", 1)]
+
+
+def test_rule_8_a_session_that_does_not_fit_starts_the_next_batch(app, orders, write):
+    orders.transacted(batch=10)(write)
+    for name in "abcd":
+        send_session(orders, name, [f"{name}{n}" for n in range(9)])
+    assert app.drain().commits == 4

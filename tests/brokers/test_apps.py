@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from contextlib import suppress
 
@@ -364,3 +365,15 @@ def test_a_worker_finishes_what_was_sent_before_the_move(shop, postgres_url):
     shop.orders.transacted()(shop.record)
     shop.app.drain()
     assert shop.sales == ["old", "new"]
+
+
+@on_rabbitmq
+def test_the_wait_of_messages_that_a_stuck_worker_holds_is_seen(shop):
+    released = threading.Event()
+    shop.orders.handler()(lambda message: released.wait(60))
+    shop.orders.send_many(range(5))
+    with shop.app.worker(concurrency=1):
+        try:
+            wait_until(lambda: (shop.orders.stats().oldest_age or 0) >= 1)
+        finally:
+            released.set()

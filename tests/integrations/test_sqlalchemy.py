@@ -253,6 +253,30 @@ def test_begin_nested_is_a_savepoint(app, orders, sold):
     assert sold() == ["a", "b"]
 
 
+def test_a_send_rolls_back_with_the_savepoint_that_it_begins(app, orders):
+    @orders.transacted()
+    def record(message, tx: Session):
+        with suppress(KeyError), tx.begin_nested():
+            app.queue("mail").send("undone")
+            raise KeyError
+
+    orders.send("tea")
+    assert (app.drain().handled, app.queue("mail").stats().ready) == (1, 0)
+
+
+def test_autoflush_is_reset_between_messages(app, orders):
+    found = []
+
+    @orders.transacted()
+    def record(message, tx: Session):
+        found.append(tx.autoflush)
+        tx.autoflush = False
+
+    orders.send_many(["a", "b"])
+    app.drain()
+    assert found == [True, True]
+
+
 @pytest.mark.parametrize("annotation", [AsyncSession, "orm.Session"])
 def test_an_unusable_annotation_is_refused(sqlite_path, annotation):
     app = ferryq.App(sqlite_path)

@@ -214,3 +214,11 @@ def test_a_percentile_falls_on_the_same_side_of_the_target_as_attainment(on_time
     target = history.WAIT_EDGES[49] * 1.1
     done = history.PriorityActivity(100, on_time=on_time, late=100 - on_time, waits={50: 100})
     assert (percentile(done, 0.95, target) <= target) == is_within
+
+
+def test_a_priority_whose_pool_is_not_running_has_no_worker(app, orders):
+    app.pool("fast", queues=["orders"], priorities=["high"])
+    orders.send(1, priority="low")
+    with app.worker(pools=["fast"]):
+        wait_until(lambda: insight.overview(app).workers)
+        assert levels(app)[-10].status is Status.NO_WORKER

@@ -5,17 +5,20 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import inf
 from typing import ClassVar, Generic, TypeVar
 
 from ferryq.brokers.consumer import Capacity, Consumer
 from ferryq.brokers.envelope import Envelope
 from ferryq.brokers.layout import Lane, QueueLayout
 from ferryq.errors import CommitUnknown, ConfigError, StorageError, Unavailable
+from ferryq.storage.database import patient
 
 T = TypeVar("T")
 
 # Ferryq counts attempts itself. A broker's count also rises with each restart and lost lock.
 NO_DELIVERY_LIMIT = 2**31 - 1
+BRIEFLY = 0.5
 RECONNECT_SECONDS = 0.5
 
 
@@ -110,7 +113,7 @@ class Broker(ABC):
     def _delete(self, layout: QueueLayout) -> None: ...
 
     def _retry(self, operation: Callable[..., T], *arguments: object) -> T:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + min(self._patience, inf if patient.get() else BRIEFLY)
         pause = 0.05
         failure: StorageError | None = None
         while True:

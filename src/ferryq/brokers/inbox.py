@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count, islice
 from time import monotonic
+from typing import NamedTuple
 
 from ferryq import limits
 from ferryq.brokers import packing
@@ -49,6 +50,13 @@ class Flow:
     expected: int
     held: int = 0
     out: int = 0
+
+
+class Holding(NamedTuple):
+    waiting: int
+    out: int
+    waited: int
+    """In whole seconds, by the first of those that wait."""
 
 
 class Inbox:
@@ -232,10 +240,16 @@ class Inbox:
         del self._by_token[held.token]
         held.flow.held -= 1
 
-    def holdings(self) -> dict[str, tuple[int, int]]:
-        """For each level, how many messages wait here and how many are out."""
-        flows = self._flows.values()
-        return {it.lane.level: (it.held - it.out, it.out) for it in flows if it.held}
+    def holdings(self, now: float) -> dict[str, Holding]:
+        """By level."""
+        with self._lock:
+            heads = [line[0] for line in self._waiting.values() if line]
+
+        def holding(flow: Flow) -> Holding:
+            since = min((held.row.ready_at for held in heads if held.flow is flow), default=now)
+            return Holding(flow.held - flow.out, flow.out, max(0, int(now - since)))
+
+        return {flow.lane.level: holding(flow) for flow in self._flows.values() if flow.held}
 
     def exhausted(self, depths: dict[Lane, int]) -> bool:
         """Given the depths as they were a moment ago."""

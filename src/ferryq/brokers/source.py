@@ -18,7 +18,7 @@ from ferryq.brokers import outbox, receipts
 from ferryq.brokers.base import Broker
 from ferryq.brokers.bell import BrokerBell
 from ferryq.brokers.declared import OUTBOX, is_carried, own_layout
-from ferryq.brokers.inbox import FIRST_SEQ, Held, Inbox
+from ferryq.brokers.inbox import FIRST_SEQ, Held, Holding, Inbox
 from ferryq.errors import StorageError
 from ferryq.policy.lanes import Head, Take
 from ferryq.storage import replies, settlement, upkeep
@@ -93,8 +93,9 @@ class BrokerSource(Source):
             pulse.due[queues[0]] = 0.0  # `advance` is called once the worker is free to write
         return pulse
 
-    def _holdings(self) -> dict[str, dict[str, tuple[int, int]]]:
-        return {queue: it for queue, inbox in self._inboxes.items() if (it := inbox.holdings())}
+    def _holdings(self) -> dict[str, dict[str, Holding]]:
+        now = self.database.now()
+        return {queue: it for queue, inbox in self._inboxes.items() if (it := inbox.holdings(now))}
 
     def _follow(self) -> None:
         """Read the lanes that the worker now serves, and give back those that it does not."""

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
@@ -15,13 +14,14 @@ from ferryq.brokers import outbox, packing
 from ferryq.brokers.base import Broker, NotProvisioned
 from ferryq.brokers.declared import fingerprint, is_carried, layout_of, own_layout
 from ferryq.brokers.envelope import scalars
+from ferryq.brokers.inbox import Holding
 from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.source import BrokerSource
 from ferryq.errors import FerryqError
 from ferryq.storage import declarations as stored
 from ferryq.storage import replies, routing, sending, workers
 from ferryq.storage.counting import Tally
-from ferryq.storage.database import Database
+from ferryq.storage.database import Database, impatiently
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
 from ferryq.storage.rows import Draft, Extras
@@ -87,22 +87,25 @@ class BrokerStore(Store):
     def census(self, link: Link, queues: list[str]) -> dict[str, Tally]:
         tallies = super().census(link, queues)
         for queue in filter(is_carried, tallies):
-            self._count_carried(link, queue, tallies[queue].counts)
+            self._count_carried(link, queue, tallies[queue])
         return tallies
 
-    def _count_carried(self, link: Link, queue: str, counts: Counter[tuple[str, int]]) -> None:
+    def _count_carried(self, link: Link, queue: str, tally: Tally) -> None:
         declarations = self.catalog.current(link)
-        counts.update({("ready", level): n for level, n in outbox.counts(link, queue).items()})
+        tally.counts.update(
+            {("ready", level): n for level, n in outbox.counts(link, queue).items()}
+        )
         if declarations[queue].is_topic:
             return
         layout, held = own_layout(declarations, queue), _reported_holdings(link, queue)
         # The database may know of queues that were never on the broker.
         with suppress(NotProvisioned):
             for lane, depth in self.broker.depth(layout).items():
-                waiting, running = held.get(lane.level, (0, 0))
+                waiting, running, waited = held.get(lane.level, (0, 0, 0))
                 ready = depth - running if self.broker.depth_counts_held else depth + waiting
-                counts["ready", layout.shown_as(lane)] += max(0, ready)
-                counts["running", layout.shown_as(lane)] += running
+                since = self.database.now() - waited if waited and ready > 0 else None
+                tally.add("ready", layout.shown_as(lane), max(0, ready), since)
+                tally.add("running", layout.shown_as(lane), running, None)
 
     # Sending
 
@@ -150,6 +153,7 @@ class BrokerStore(Store):
             self._unrelayed.count += len(envelopes)
         return repeats + len(leaving) - len(fresh), envelopes[0].id if fresh else leaving[0].id
 
+    @impatiently()
     def committed(self) -> None:
         """The messages are durable by now, so a failure here only leaves them to the workers."""
         if self.database.current():
@@ -196,13 +200,15 @@ class BrokerStore(Store):
         return False
 
 
-def _reported_holdings(link: Link, queue: str) -> dict[str, tuple[int, int]]:
-    """For each level: how many messages wait in live workers, and how many those are running."""
-    totals: dict[str, tuple[int, int]] = {}
+def _reported_holdings(link: Link, queue: str) -> dict[str, Holding]:
+    """Those of all live workers together, for each level."""
+    totals: dict[str, Holding] = {}
     for worker in workers.live(link):
-        for level, (waiting, running) in worker.get("held", {}).get(queue, {}).items():
-            before = totals.get(level, (0, 0))
-            totals[level] = before[0] + waiting, before[1] + running
+        for level, (waiting, out, waited) in worker.get("held", {}).get(queue, {}).items():
+            rest = totals.get(level, Holding(0, 0, 0))
+            totals[level] = Holding(
+                rest.waiting + waiting, rest.out + out, max(rest.waited, waited)
+            )
     return totals
 
 

@@ -110,7 +110,9 @@ def overview(app: App, queues: Iterable[str] | None = None) -> Overview:
         levels = _levels({*holds.by_priority, *done.priorities}, declared.targets)
         priorities = [_priority_view(at, holds, done, sent, declared.targets) for at in levels]
         for view in priorities:
-            view.status = _status(view, has_worker=serving[name] > 0)
+            pools = (pool for worker in workers for pool in worker.pools)
+            has_worker = any(pool.serves(name, view.priority) for pool in pools)
+            view.status = _status(view, has_worker=has_worker)
         views.append(_queue_view(name, holds, priorities, done, recent, serving[name]))
     return Overview(now, views, workers)
 

@@ -12,6 +12,11 @@ class PoolView(Struct):
     queues: list[str]
     size: int
     busy: int
+    priorities: dict[str, list[int]] = {}
+    """For the queues of which it serves only some."""
+
+    def serves(self, queue: str, priority: int) -> bool:
+        return queue in self.queues and priority in self.priorities.get(queue, [priority])
 
 
 class WorkerView(Struct):

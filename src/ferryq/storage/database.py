@@ -38,7 +38,7 @@ class Skew:
 _loans: ContextVar[tuple[Loan, ...]] = ContextVar("ferryq_loans", default=())
 opened: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _barred: dict[object, str] = {}
-_patient = ContextVar("ferryq_patient", default=True)
+patient = ContextVar("ferryq_patient", default=True)
 
 
 class Database(ABC):
@@ -100,7 +100,7 @@ class Database(ABC):
     @property
     def _waits_out_outages(self) -> bool:
         """Workers do their own waiting."""
-        return self.worker is None and _patient.get()
+        return self.worker is None and patient.get()
 
     def lease_end(self, worker: int, recorded: float) -> float:
         return recorded
@@ -212,12 +212,12 @@ def lending(link: Link) -> Iterator[None]:
 
 @contextmanager
 def impatiently() -> Iterator[None]:
-    """For probes and scrapes, which must report an outage rather than wait for its end."""
-    token = _patient.set(False)
+    """For those, such as probes, that must report an outage rather than wait for its end."""
+    token = patient.set(False)
     try:
         yield
     finally:
-        _patient.reset(token)
+        patient.reset(token)
 
 
 def _open_loans() -> tuple[Loan, ...]:

@@ -9,6 +9,7 @@ from itertools import product
 from time import monotonic
 
 from ferryq import bodies
+from ferryq.policy.priority import ALL
 from ferryq.storage import history, moments, upkeep
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.rings import Ring
@@ -192,8 +193,16 @@ class Chores:
             pool.busiest = len(pool.runs)
 
     def _details(self) -> dict[str, object]:
-        pools = [
-            {"name": p.plan.name, "queues": list(p.feeds), "size": p.size, "busy": p.busiest}
-            for p in self._pools
-        ]
+        pools = [*map(_described, self._pools)]
         return {"host": socket.gethostname(), "pid": os.getpid(), "pools": pools}
+
+
+def _described(pool: Pool) -> dict[str, object]:
+    served = pool.plan.priorities
+    return {
+        "name": pool.plan.name,
+        "queues": list(served),
+        "priorities": {queue: sorted(levels) for queue, levels in served.items() if levels != ALL},
+        "size": pool.size,
+        "busy": pool.busiest,
+    }

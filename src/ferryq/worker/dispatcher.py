@@ -218,9 +218,13 @@ class Dispatcher:
         if len(self.pools) == 1:
             return self.pools
         tops = {pool: max(pool.agenda.tops.values(), default=None) for pool in self.pools}
-        if self._plan.most_slots is not None:
+        if self._plan.most_slots == 1:
             return sorted(self.pools, key=lambda pool: -(tops[pool] or 0))
         self._writer.contend([pool for pool, top in tops.items() if top is not None])
+        if self._plan.most_slots:  # the pools compete for slots too, which urgency decides
+            return sorted(
+                self.pools, key=lambda pool: (-(tops[pool] or 0), self._writer.used(pool))
+            )
         return sorted(self.pools, key=lambda pool: (self._writer.used(pool), -(tops[pool] or 0)))
 
     def _isolate_suspects(self) -> bool:

@@ -166,7 +166,7 @@ class Feed:
         rows: list[Row] = []
         try:
             self._claim_into(rows, granted, max(above, rival - 1), room)
-            add_successors(self, rows, wanted, room)
+            add_successors(self, rows, wanted, room, above)
         except BaseException:
             self.release(rows)
             raise

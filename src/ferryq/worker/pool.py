@@ -273,6 +273,7 @@ class Pool:
         held = [*feed.buffer.copy(), *(row for run in self.batches for row in run.rows)]
         highest = max((row.priority for row in held), default=HIGHEST)
         if any(priority > highest for priority in feed.lanes.levels):
+            # All that this claims is kept, so an order key's line is never left with a gap.
             feed.fill(feed.batching.limit, highest, self._room())
             feed.cut_in = [row for row in feed.buffer.copy() if row.priority > highest]
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ferryq.worker.feed import Feed
 
 
-def add_successors(feed: "Feed", rows: list[Row], wanted: int, room: int) -> None:
+def add_successors(feed: "Feed", rows: list[Row], wanted: int, room: int, above: float) -> None:
     """Claim them into `rows`, ahead of any less urgent, if batches run one at a time."""
     one_at_a_time = feed.desk.database.single_writer or not feed.batching.rules.concurrent
     if feed.permits or not (feed.only_batches and one_at_a_time):
@@ -23,7 +23,7 @@ def add_successors(feed: "Feed", rows: list[Row], wanted: int, room: int) -> Non
         end = len(urgent)
         rows[end:end] = _claim(feed, urgent, wanted - end, room, above=lowest)
     elif not feed.lanes.levels and _worth_following(rows, wanted):
-        rows += _claim(feed, rows, wanted - len(rows), room, above=float("-inf"))
+        rows += _claim(feed, rows, wanted - len(rows), room, above)
 
 
 def _worth_following(rows: list[Row], wanted: int) -> bool:

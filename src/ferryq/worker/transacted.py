@@ -73,6 +73,10 @@ class TransactedRun(Run):
                 if plain or (rows and row.priority < rows[0].priority and delays(row, rows[0])):
                     feed.buffer.appendleft(row)
                     break
+                if row.parts and row.parts > room and rows:  # the batch is as full as it can be
+                    feed.buffer.appendleft(row)
+                    self._limit -= room
+                    break
                 rows.append(row)
                 room -= row.parts or 1
         self.rows, self.held_bytes = rows, len(rows) * feed.mean_size

@@ -2,6 +2,7 @@ from contextlib import suppress
 from datetime import UTC
 from functools import partial
 
+from asgiref.sync import async_to_sync
 from django.db import IntegrityError, connection, transaction
 from django.db.models.functions import ExtractYear
 from django.test import TransactionTestCase
@@ -32,6 +33,14 @@ class Batches(TransactionTestCase):
         report = self.handle(["a", "b", "c"], lambda item: Sale.objects.create(item=item), True)
 
         assert (report.commits, sold()) == (1, ["a", "b", "c"])
+
+    def test_asend_joins_an_atomic_block(self):
+        with transaction.atomic():
+            async_to_sync(self.queue.asend)("undone")
+            transaction.set_rollback(True)
+        async_to_sync(self.queue.asend)("kept")
+
+        assert [letter.body for letter in self.queue.peek()] == ["kept"]
 
     def test_on_commit_follows_the_commit_and_never_a_rollback(self):
         fired = []

@@ -43,6 +43,11 @@ def use_connection(then_break=False):
         connection.set_autocommit(False)
 
 
+@task
+def not_a_number():
+    return float("nan")
+
+
 def not_a_task():
     ran.append("not a task")
 
@@ -70,6 +75,12 @@ class Tasks(TransactionTestCase):
         self.sandbox.drain()
         with pytest.raises(exceptions.TaskResultDoesNotExist):
             result.refresh()
+
+    def test_a_result_that_json_lacks_is_a_failed_attempt(self):
+        result = not_a_number.enqueue()
+        self.sandbox.drain(raises=False)
+        result.refresh()
+        assert (result.status, result.attempts) == ("FAILED", 1)
 
     def test_priority_and_run_after(self):
         sell.using(run_after=self.sandbox.now + timedelta(hours=1), priority=100).enqueue("later")

@@ -43,6 +43,11 @@ def translate(error: BaseException, lane: Lane | None = None) -> StorageError:
     # The same code also answers for a queue that exists but cannot be reached.
     if lane and code == NOT_FOUND and "no queue" in str(text):
         return not_provisioned("RabbitMQ", lane.entity)
+    if code == PRECONDITION_FAILED and "inequivalent arg" in str(text):
+        return StorageError(
+            f"RabbitMQ refused: {text}; it was declared with other settings than Ferryq needs, so "
+            "empty and delete it before you provision, or give Ferryq's queue another name"
+        )
     if code in (ACCESS_REFUSED, PRECONDITION_FAILED, NOT_ALLOWED):
         return StorageError(f"RabbitMQ refused: {text}")
     return Unavailable(f"RabbitMQ is unavailable ({text or type(error).__name__}): try again")

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
@@ -34,6 +35,7 @@ class ProjectApp(App):
         """The database's NAME before a test runner has changed it."""
         self._opened_name: Any = None
         self.hooks.scratch = self._test_database
+        self.hooks.off_loop = lambda send: sync_to_async(send)()
         self.hooks.wrappers.append(_with_orm)
 
     @property

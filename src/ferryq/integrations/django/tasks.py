@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from django.utils import timezone
 
-from ferryq import Message, Reject, Retry, config
+from ferryq import Message, Reject, Retry, bodies, config
 from ferryq.durations import seconds
 from ferryq.errors import ConfigError
 from ferryq.integrations.django import app
@@ -114,7 +114,8 @@ def _run(record: Record, message: Message[Call]) -> None:
     context: list[Any] = [base.TaskContext(task_result=result)] if task.takes_context else []
     signals.task_started.send(Backend, task_result=result)
     try:
-        record.value = normalize_json(task.call(*context, *result.args, **result.kwargs))
+        value = normalize_json(task.call(*context, *result.args, **result.kwargs))
+        record.value = bodies.decode(bodies.encode(value, "the task's result"))
     except Retry:
         raise
     except BaseException as error:

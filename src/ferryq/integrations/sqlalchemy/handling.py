@@ -7,8 +7,8 @@ from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import Connection, Engine, NullPool, create_engine
-from sqlalchemy.orm import Session
+from sqlalchemy import Connection, Engine, NullPool, create_engine, event
+from sqlalchemy.orm import Session, SessionTransaction
 
 from ferryq.errors import ConfigError
 from ferryq.storage.link import ended_by_user
@@ -71,6 +71,8 @@ class SessionScope(ConnectionScope):
         super().__init__(driver_connection)
         self.tx = session_class(self._connection, join_transaction_mode="control_fully")
         self.tx.connection()
+        self._autoflush = self.tx.autoflush
+        event.listen(self.tx, "after_transaction_create", _start_savepoint)
 
     def flush(self) -> None:
         session: Session = self.tx
@@ -81,10 +83,17 @@ class SessionScope(ConnectionScope):
         # The next message must read the database, as it would in a session of its own.
         session.expunge_all()
         session.info.clear()
+        session.autoflush = self._autoflush
 
     def close(self, committed: bool) -> None:
         self.tx.close()
         super().close(committed)
+
+
+def _start_savepoint(session: Session, transaction: SessionTransaction) -> None:
+    """A session would wait for its own next statement, and a send could come before that."""
+    if transaction.nested:
+        session.connection()
 
 
 @cache
