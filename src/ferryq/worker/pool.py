@@ -271,6 +271,8 @@ class Pool:
         if feed.cut_in or not (feed.lanes.strict and feed.pace.quick(1, within=QUICK_HANDLER)):
             return
         held = [*feed.buffer.copy(), *(row for run in self.batches for row in run.rows)]
+        if any(row.order_key for row in held):
+            return  # keys free their next messages all the time, each of which would run alone
         highest = max((row.priority for row in held), default=HIGHEST)
         if any(priority > highest for priority in feed.lanes.levels):
             # All that this claims is kept, so an order key's line is never left with a gap.
