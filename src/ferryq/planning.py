@@ -38,8 +38,8 @@ def check_names(file: ConfigFile, known: Collection[str]) -> None:
     """One file may serve several apps, so only a near miss is taken for a mistake."""
     from difflib import get_close_matches
 
+    unset = [name.lower() for name in known if name not in file.queues]
     for name in file.queues.keys() - set(known):
-        unset = [other.lower() for other in known if other not in file.queues]
         if get_close_matches(name.lower(), unset, cutoff=0.8):
             raise unknown("queue in the settings file:", name, known)
 

@@ -5,7 +5,6 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import inf
 from typing import ClassVar, Generic, TypeVar
 
 from ferryq.brokers.consumer import Capacity, Consumer
@@ -113,7 +112,8 @@ class Broker(ABC):
     def _delete(self, layout: QueueLayout) -> None: ...
 
     def _retry(self, operation: Callable[..., T], *arguments: object) -> T:
-        deadline = time.monotonic() + min(self._patience, inf if patient.get() else BRIEFLY)
+        patience = self._patience if patient.get() else min(self._patience, BRIEFLY)
+        deadline = time.monotonic() + patience
         pause = 0.05
         failure: StorageError | None = None
         while True:

@@ -92,9 +92,8 @@ class BrokerStore(Store):
 
     def _count_carried(self, link: Link, queue: str, tally: Tally) -> None:
         declarations = self.catalog.current(link)
-        tally.counts.update(
-            {("ready", level): n for level, n in outbox.counts(link, queue).items()}
-        )
+        for level, count in outbox.counts(link, queue).items():
+            tally.add("ready", level, count, None)
         if declarations[queue].is_topic:
             return
         layout, held = own_layout(declarations, queue), _reported_holdings(link, queue)

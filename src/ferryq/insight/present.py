@@ -102,6 +102,7 @@ def overview(app: App, queues: Iterable[str] | None = None) -> Overview:
         for name, level, _, messages in sampling.arrivals(link, now - WINDOW, WINDOW):
             arrived[name][level] = arrived[name].get(level, 0) + messages
     serving = Counter(name for worker in workers for name in worker.queues)
+    pools = [pool for worker in workers for pool in worker.pools]
     views = []
     for name, holds in held.items():
         declared, recent = declarations[name], records.get(name, [])
@@ -110,7 +111,6 @@ def overview(app: App, queues: Iterable[str] | None = None) -> Overview:
         levels = _levels({*holds.by_priority, *done.priorities}, declared.targets)
         priorities = [_priority_view(at, holds, done, sent, declared.targets) for at in levels]
         for view in priorities:
-            pools = (pool for worker in workers for pool in worker.pools)
             has_worker = any(pool.serves(name, view.priority) for pool in pools)
             view.status = _status(view, has_worker=has_worker)
         views.append(_queue_view(name, holds, priorities, done, recent, serving[name]))

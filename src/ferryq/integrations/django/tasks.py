@@ -115,7 +115,8 @@ def _run(record: Record, message: Message[Call]) -> None:
     signals.task_started.send(Backend, task_result=result)
     try:
         value = normalize_json(task.call(*context, *result.args, **result.kwargs))
-        record.value = bodies.decode(bodies.encode(value, "the task's result"))
+        bodies.encode(value, "the task's result")  # refused here, it is the task's own failure
+        record.value = value
     except Retry:
         raise
     except BaseException as error:
