@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ferryq.errors import ConfigError, TransactionError
@@ -25,7 +26,7 @@ class Worker:
     def __init__(self, plan: WorkerPlan, store: Store) -> None:
         self.plan, self._store = plan, store
         self._dispatcher: Dispatcher | None = None
-        self._thread: threading.Thread | None = None
+        self._driving = threading.Lock()
         self._failure: BaseException | None = None
         self._stopped = self._running = False
         self.signalled: int | None = None
@@ -69,10 +70,15 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
-        if self._thread:
-            self._thread.join()
-        failure, self._failure, self._stopped = self._failure, None, False
+        try:
+            self.stop()
+            self._see_through(self._dispatcher)
+        except BaseException:  # as in `run`, a signal at this point ends the grace period
+            self.stop(0)
+            self._see_through(self._dispatcher)
+            raise
+        finally:
+            failure, self._failure, self._stopped = self._failure, None, False
         if failure:
             raise failure
 
@@ -80,7 +86,13 @@ class Worker:
         """Async handlers then run on the caller's loop, and can share its clients."""
         import asyncio
 
-        await asyncio.to_thread(self._start, asyncio.get_running_loop())
+        starting = asyncio.create_task(asyncio.to_thread(self._start, asyncio.get_running_loop()))
+        try:
+            await asyncio.shield(starting)
+        except asyncio.CancelledError:  # which does not reach the thread
+            await starting
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -90,16 +102,22 @@ class Worker:
 
     def _start(self, loop: "AbstractEventLoop | None") -> None:
         dispatcher = self._open(loop)
+        run = partial(self._see_through, dispatcher)
+        try:
+            threading.Thread(target=run, name="ferryq dispatcher", daemon=True).start()
+        except BaseException:  # Ctrl-C, perhaps with the thread already at work
+            self.__exit__()
+            raise
 
-        def run() -> None:
-            try:
-                self._run(dispatcher)
-            except BaseException as failure:
-                self._failure = failure
-                raise
-
-        self._thread = threading.Thread(target=run, name="ferryq dispatcher", daemon=True)
-        self._thread.start()
+    def _see_through(self, dispatcher: Dispatcher | None) -> None:
+        """The first thread to come runs the dispatcher, and any other waits for its end."""
+        with self._driving:
+            if dispatcher and dispatcher is self._dispatcher and self._running:
+                try:
+                    self._run(dispatcher)
+                except BaseException as failure:
+                    self._failure = failure
+                    raise
 
     def _open(self, loop: "AbstractEventLoop | None") -> Dispatcher:
         if self._running:

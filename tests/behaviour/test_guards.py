@@ -40,6 +40,7 @@ ON_BOTH = {
 ON_SQLITE = {
     "executescript()": lambda tx: tx.executescript("select 1"),
     "cursor's executescript()": lambda tx: tx.cursor().executescript("select 1"),
+    "set_authorizer()": lambda tx: tx.set_authorizer(None),
     "base class commit()": sqlite3.Connection.commit,
     "base class rollback()": sqlite3.Connection.rollback,
     "isolation_level": lambda tx: setattr(tx, "isolation_level", None),

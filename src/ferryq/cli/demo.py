@@ -15,7 +15,7 @@ import typer
 
 from ferryq import App, FerryqError, Message, Outgoing, Queue
 from ferryq.cli.common import JsonOption, open_app
-from ferryq.cli.scratch import clean_up_on_sigterm, scratch_queue, unique_name
+from ferryq.cli.scratch import clean_up_on_sigterm, scratch_queue, uninterrupted, unique_name
 from ferryq.cli.terminal import print_json, print_table, say
 from ferryq.insight.wording import counted
 from ferryq.policy.priority import band
@@ -72,8 +72,9 @@ class Shop:
             orders.send_many(backlog)
             ready_at = dict.fromkeys(range(1, self.sent.orders + 1), time())
             give_up_at = monotonic() + PATIENCE
-            with self._app.worker() as worker:
-                while worker.report.handled + worker.report.dead <= self.sent.orders:
+            with uninterrupted() as signals, self._app.worker() as worker:
+                report = worker.report
+                while not signals and report.handled + report.dead <= self.sent.orders:
                     if monotonic() > give_up_at:
                         raise FerryqError("the orders are not being handled; check the database")
                     if 0 < len(self._started) < BACKLOG and len(ready_at) < BACKLOG + MOST_URGENT:
@@ -82,7 +83,7 @@ class Shop:
                         orders.send(order.body, **order.options)
                     sleep(URGENT_EVERY)
             reasons = [letter.reason for letter in orders.dead_letters()]
-        return Rush(self._waits(ready_at), worker.report.handled, worker.report.commits, reasons)
+        return Rush(self._waits(ready_at), report.handled, report.commits, reasons)
 
     def rate(self, batch: int) -> float:
         """Orders a second, with nothing else going on."""
@@ -170,7 +171,7 @@ def _shop(database: str | None) -> Iterator[Shop]:
         try:
             yield Shop(app, ledger)
         finally:
-            with app.transaction() as tx:
+            with uninterrupted(), app.transaction() as tx:
                 tx.execute(f"drop table {ledger}")
 
 

@@ -25,22 +25,22 @@ def scratch_queue(app: App, name: str, **options: Unpack[QueueOptions]) -> Itera
     try:
         yield app.queue(name, **options)
     finally:
-        with _uninterrupted():
+        with uninterrupted():
             app.forget(name)
             with app.store.writing() as link:
                 editing.erase(link, name)
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A signal takes effect once the block has ended."""
+def uninterrupted() -> Iterator[list[int]]:
+    """A signal takes effect once the block has ended. The block can see those that wait."""
     arrived: list[int] = []
     before = {
         number: signal.signal(number, lambda number, _: arrived.append(number))
         for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
-        yield
+        yield arrived
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

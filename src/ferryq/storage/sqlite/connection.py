@@ -4,11 +4,15 @@ An authorizer refuses BEGIN, COMMIT and ROLLBACK however they are issued. SQLite
 by itself (`INSERT OR ROLLBACK`), so each statement also checks that the transaction is open.
 """
 
+import re
 import sqlite3
+import threading
 import weakref
 from typing import Any, NoReturn, Self
 
 from ferryq.storage.link import ended_by_user
+
+REFUSAL = re.compile(r"not authorized|access to .* is prohibited")
 
 _execute = sqlite3.Cursor.execute
 _executemany = sqlite3.Cursor.executemany
@@ -59,9 +63,20 @@ class Connection(sqlite3.Connection):
         self.guard = Guard()
         self.readers: weakref.WeakSet[Cursor] = weakref.WeakSet()
         """Cursors that may still hold a snapshot open."""
-        self.set_authorizer(self.guard.authorize)
-        # Unlike interrupt(), this leaves the connection able to roll back.
-        self.set_progress_handler(self.guard.should_interrupt, 200_000)
+        self._armed = False
+
+    def arm(self) -> None:
+        """Put off until the first loan, as a callback can swallow a Ctrl-C."""
+        if not self._armed:
+            super().set_authorizer(self.guard.authorize)
+            # Unlike interrupt(), this leaves the connection able to roll back.
+            self.set_progress_handler(self.guard.should_interrupt, 200_000)
+            self._armed = True
+
+    def swallowed_ctrl_c(self, error: sqlite3.Error) -> bool:
+        """sqlite3 takes whatever a signal handler raises in the authorizer for a refusal."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        return on_main_thread and not self.guard.tampered and bool(REFUSAL.match(str(error)))
 
     def refuse(self, what: str) -> NoReturn:
         self.guard.tampered = True
@@ -93,6 +108,9 @@ class Connection(sqlite3.Connection):
 
     def close(self) -> NoReturn:
         self.refuse("close() is not allowed")
+
+    def set_authorizer(self, authorizer_callback: object) -> NoReturn:
+        self.refuse("set_authorizer() is not allowed")
 
     def __enter__(self) -> NoReturn:
         self.refuse("`with tx:` would commit")

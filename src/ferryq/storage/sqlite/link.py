@@ -2,8 +2,8 @@
 
 import re
 import sqlite3
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain
 from threading import get_ident
@@ -83,7 +83,23 @@ class SqliteLink(Link):
         try:
             return cursor.executemany(sql, params) if many else cursor.execute(sql, params)
         except sqlite3.Error as error:
-            raise self.database.explain(error) from error
+            raise self._explain(error) from error
+
+    def _explain(self, error: sqlite3.Error) -> BaseException:
+        return KeyboardInterrupt() if self._interrupted(error) else self.database.explain(error)
+
+    def _interrupted(self, error: sqlite3.Error) -> bool:
+        return isinstance(self.connection, Connection) and self.connection.swallowed_ctrl_c(error)
+
+    @contextmanager
+    def naming_outages(self) -> Iterator[None]:
+        try:
+            with super().naming_outages():
+                yield
+        except sqlite3.Error as error:
+            if self._interrupted(error):
+                raise KeyboardInterrupt from None
+            raise
 
     def rows(self, sql: str, /, **params: Any) -> list[Any]:
         users, self.connection.text_factory = self.connection.text_factory, str
@@ -115,6 +131,8 @@ class SqliteLink(Link):
         if terms.durable != self._synchronous:
             self.execute(f"pragma synchronous = {'full' if terms.durable else 'normal'}")
             self._synchronous = terms.durable
+        if terms.lent:
+            self.connection.arm()
         if terms.by_worker:
             self.database.turnstile.let_others_in()
         self.write_when_free(BEGIN, as_worker=terms.by_worker)
@@ -137,7 +155,7 @@ class SqliteLink(Link):
                 started = started or monotonic()
                 waited = monotonic() - started
                 if error_code(error) != sqlite3.SQLITE_BUSY or waited > SENDERS_PATIENCE:
-                    raise self.database.explain(error) from error
+                    raise self._explain(error) from error
                 if as_worker and waited > WORKERS_PATIENCE:
                     raise Busy("another connection is writing") from None
                 self.database.turnstile.wait(waited, as_worker=as_worker)
@@ -200,7 +218,7 @@ class SqliteLink(Link):
         with suppress(sqlite3.Error):
             # First, so that a statement which slips in after the rollback cannot autocommit.
             cursor.execute("pragma query_only = on")
-            self.connection.set_authorizer(None)
+            sqlite3.Connection.set_authorizer(self.connection, None)
             cursor.execute(ROLLBACK)
         self._ended()
 

@@ -1,0 +1,83 @@
+"""Ctrl-C and cancellation at the worst moments, in a program that then carries on."""
+
+import asyncio
+import signal
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.needs("database")
+
+
+@contextmanager
+def ctrl_c_on_entering(function, caller="", once=lambda: True):
+    def watch(frame, event, _):
+        called = event == "call" and frame.f_code.co_name == function
+        if called and frame.f_back.f_code.co_qualname.endswith(caller):
+            wait_until(once)
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(watch)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        sys.setprofile(None)
+
+
+def test_a_worker_that_is_interrupted_as_it_starts_is_stopped(app, orders, note, seen, sql):
+    orders.transacted()(note)
+    orders.send("tea")
+    worker = app.worker()
+    with ctrl_c_on_entering("wait", caller="start", once=lambda: seen), worker:
+        pytest.fail("the block ran")
+    assert sql("select count(*) from ferryq_workers") == [(0,)]
+    with worker:
+        orders.send("cake")
+        wait_until(lambda: "cake" in seen)
+
+
+def test_a_worker_that_is_cancelled_as_it_starts_is_stopped(app, orders, note, sql):
+    orders.handler()(note)
+    orders.send("tea")
+
+    async def serve():
+        async with app.worker():
+            await asyncio.Event().wait()
+
+    async def cancel_at_once():
+        serving = asyncio.create_task(serve())
+        await asyncio.sleep(0)
+        serving.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await serving
+
+    asyncio.run(cancel_at_once())
+    assert sql("select count(*) from ferryq_workers") == [(0,)]
+
+
+def test_ctrl_c_while_a_worker_stops_ends_the_grace_period(app, orders, form):
+    running, over = threading.Event(), threading.Event()
+    getattr(orders, form)()(lambda message, tx=None: (running.set(), over.wait(60)))
+    orders.send("tea")
+    with ctrl_c_on_entering("_see_through"), app.worker(grace=600):
+        assert running.wait(20)
+    assert [letter.attempt for letter in orders.peek()] == [0]
+    over.set()
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("caller", ["Link.write_when_free", "Link.execute", "Connection.execute"])
+def test_sqlite_does_not_swallow_ctrl_c(app, orders, ledger, caller):
+    def write():
+        with app.transaction() as tx:
+            orders.send("tea")
+            ledger.write(tx, "tea")
+
+    with ctrl_c_on_entering("authorize", caller=caller):
+        write()
+    assert (orders.stats().ready, ledger.items) == (0, [])
