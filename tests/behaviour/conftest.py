@@ -1,8 +1,7 @@
 """One suite for every back end.
 
 `@pytest.mark.needs(...)` names what a test needs and a broker may lack: cancel, reprioritize,
-order_key, session, tenant, topics, or database, for one that looks inside the database or must see
-its sends at once.
+order_key, session, tenant or topics.
 """
 
 import os

@@ -7,8 +7,6 @@ import pytest
 
 from ferryq import Outgoing
 
-pytestmark = pytest.mark.needs("database")
-
 
 def test_an_id_is_remembered_for_its_window_from_the_first_send(app, note, seen, advance):
     orders = app.queue("orders", dedupe_window=100)

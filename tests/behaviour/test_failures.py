@@ -40,7 +40,6 @@ def test_the_default_is_25_attempts(app, orders):
     assert app.drain().failed == 25
 
 
-@pytest.mark.needs("database")
 def test_retries_back_off_exponentially_up_to_an_hour(app, advance):
     orders, elapsed = app.queue("orders", retry_delay=600), 0
     orders.transacted()(raising(KeyError))
@@ -54,7 +53,6 @@ def test_retries_back_off_exponentially_up_to_an_hour(app, advance):
         elapsed += wait + 1
 
 
-@pytest.mark.needs("database")
 def test_retry_waits_without_using_an_attempt(app, form, advance, seen):
     orders = app.queue("orders", attempts=1)
 
@@ -152,7 +150,7 @@ def test_reprioritize_moves_a_waiting_message(app, orders, note, seen):
     assert seen == [2, 1, 0]
 
 
-@pytest.mark.needs("cancel", "reprioritize", "database")
+@pytest.mark.needs("cancel", "reprioritize")
 def test_stats_counts_each_state_and_a_running_message_cannot_be_changed(app, orders):
     release = threading.Event()
     orders.handler("poison")(raising(ferryq.Reject()))

@@ -10,8 +10,6 @@ import pytest
 import ferryq
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.needs("database")
-
 
 def test_a_worker_claims_only_so_many_bytes(app, orders):
     running, release = threading.Event(), threading.Event()

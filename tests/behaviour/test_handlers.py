@@ -100,7 +100,6 @@ def test_kind_picks_the_handler_and_none_takes_the_rest(app, orders, seen):
     assert seen == ["stock", "rest: refund", "sale", "rest: None"]
 
 
-@pytest.mark.needs("database")
 def test_a_kind_without_a_handler_waits_and_blocks_nothing(app, orders, another_app, note, seen):
     orders.transacted("sale")(note)
     orders.send_many(range(300), kind="refund", priority="high")

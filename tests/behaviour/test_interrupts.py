@@ -4,20 +4,22 @@ import asyncio
 import signal
 import sys
 import threading
+import traceback
 from contextlib import contextmanager
+from itertools import islice
 
 import pytest
 
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.needs("database")
-
 
 @contextmanager
-def ctrl_c_on_entering(function, caller="", once=lambda: True):
+def ctrl_c_on_entering(*calls, once=lambda: True):
+    """The last of `calls`, when each was called by the one before."""
+
     def watch(frame, event, _):
-        called = event == "call" and frame.f_code.co_name == function
-        if called and frame.f_back.f_code.co_qualname.endswith(caller):
+        stack = (each.f_code.co_qualname for each, _ in traceback.walk_stack(frame))
+        if event == "call" and tuple(islice(stack, len(calls))) == calls[::-1]:
             wait_until(once)
             signal.raise_signal(signal.SIGINT)
 
@@ -33,7 +35,8 @@ def test_a_worker_that_is_interrupted_as_it_starts_is_stopped(app, orders, note,
     orders.transacted()(note)
     orders.send("tea")
     worker = app.worker()
-    with ctrl_c_on_entering("wait", caller="start", once=lambda: seen), worker:
+    starting = "Worker._start", "Thread.start", "Event.wait"
+    with ctrl_c_on_entering(*starting, once=lambda: seen), worker:
         pytest.fail("the block ran")
     assert sql("select count(*) from ferryq_workers") == [(0,)]
     with worker:
@@ -64,20 +67,22 @@ def test_ctrl_c_while_a_worker_stops_ends_the_grace_period(app, orders, form):
     running, over = threading.Event(), threading.Event()
     getattr(orders, form)()(lambda message, tx=None: (running.set(), over.wait(60)))
     orders.send("tea")
-    with ctrl_c_on_entering("_see_through"), app.worker(grace=600):
+    with ctrl_c_on_entering("Worker._see_through"), app.worker(grace=600):
         assert running.wait(20)
     assert [letter.attempt for letter in orders.peek()] == [0]
     over.set()
 
 
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
-@pytest.mark.parametrize("caller", ["Link.write_when_free", "Link.execute", "Connection.execute"])
+@pytest.mark.parametrize(
+    "caller", ["SqliteLink.write_when_free", "SqliteLink.execute", "Connection.execute"]
+)
 def test_sqlite_does_not_swallow_ctrl_c(app, orders, ledger, caller):
     def write():
         with app.transaction() as tx:
             orders.send("tea")
             ledger.write(tx, "tea")
 
-    with ctrl_c_on_entering("authorize", caller=caller):
+    with ctrl_c_on_entering(caller, "Guard.authorize"):
         write()
     assert (orders.stats().ready, ledger.items) == (0, [])

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.needs("order_key", "session", "tenant", "database")
+pytestmark = pytest.mark.needs("order_key", "session", "tenant")
 UNITS = 80
 
 

@@ -28,7 +28,6 @@ def test_a_rate_holds_across_workers(orders, another_app, form, seen):
     assert all(n <= burst + 100 * (at - started) for n, at in enumerate(sorted(seen), 1))
 
 
-@pytest.mark.needs("database")
 def test_the_next_permit_goes_to_the_most_urgent_and_other_queues_go_on(app, note, seen, advance):
     limited, free = app.queue("limited", rate="1/m", lease=600), app.queue("free", lease=600)
     limited.transacted()(note)
@@ -110,7 +109,6 @@ def test_a_pool_works_only_within_its_hours(app, note, seen, advance):
         wait_until(lambda: seen == ["day", "night"])
 
 
-@pytest.mark.needs("database")
 def test_a_missed_target_warns_once_and_attainment_is_recorded(app, note, advance, caplog):
     orders = app.queue("orders", targets={"high": 100, "low": 10_000})
     orders.transacted(batch=2)(note)
@@ -142,7 +140,6 @@ def test_a_pool_scales_from_zero_to_its_maximum_and_no_further(app, orders, seen
     assert most == 5
 
 
-@pytest.mark.needs("database")
 def test_a_target_at_risk_takes_a_pool_straight_to_its_maximum(app, advance, monkeypatch):
     monkeypatch.setattr("ferryq.policy.scaling.Scaler.__init__.__kwdefaults__", SLOW_GROWTH)
     orders = app.queue("orders", targets={"normal": 100}, attempts=1)

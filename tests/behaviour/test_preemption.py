@@ -4,8 +4,6 @@ import asyncio
 import threading
 import time
 
-import pytest
-
 import ferryq
 from tests.support.waiting import wait_until
 
@@ -143,7 +141,6 @@ def test_an_earlier_queue_borrows_the_slot_of_a_later(app, note, seen):
         wait_until(lambda: seen == ["urgent", "long"])
 
 
-@pytest.mark.needs("database")
 def test_a_paused_handler_keeps_its_lease_its_attempt_and_its_timeout(app, another_app, seen):
     orders, rival = app.queue("orders", lease=1, attempts=1), another_app()
     rival.queue("orders", lease=1).handler("long")(lambda message: seen.append("stolen"))
@@ -165,7 +162,6 @@ def test_a_paused_handler_keeps_its_lease_its_attempt_and_its_timeout(app, anoth
     assert (seen, worker.report.handled) == (["urgent", 1], 2)
 
 
-@pytest.mark.needs("database")
 def test_a_later_attempt_finds_the_stored_progress(app, orders, seen):
     @orders.handler()
     def resume(message):

@@ -20,7 +20,6 @@ def test_higher_runs_first_and_ties_run_in_send_order(app, orders, form, note, s
     assert seen == [4, 2, 6, 9, 1, 5, 8, 0, 7, 3]
 
 
-@pytest.mark.needs("database")
 def test_priority_is_kept_through_delay_retry_and_redrive(app, advance, seen):
     orders = app.queue("orders", attempts=2, retry_delay=0)
     orders.handler()(lambda message: seen.append(message.priority) or 1 / 0)
@@ -47,7 +46,6 @@ def test_priority_comes_from_the_argument_then_rules_then_a_property(app, anothe
     assert found == {"argument": 0, "highest rule": 50, "rule": -10, "property": 10, "nonsense": 0}
 
 
-@pytest.mark.needs("database")
 def test_stored_rules_change_only_when_told_to(orders, another_app):
     def priority_after(**options):
         another_app().queue("orders", **options).stats()
@@ -181,7 +179,6 @@ def test_weights_hold_while_urgent_work_keeps_arriving(app, orders, note, seen):
 # Aging
 
 
-@pytest.mark.needs("database")
 @pytest.mark.parametrize(("waited", "place"), [(0, 300), (1900, 300), (2150, 0)])
 def test_aging_adds_a_point_for_each_period(app, form, note, seen, advance, waited, place):
     orders = app.queue("orders", aging=100)
@@ -194,7 +191,6 @@ def test_aging_adds_a_point_for_each_period(app, form, note, seen, advance, wait
     assert [body for body in seen if body != "old"] == list(range(300))
 
 
-@pytest.mark.needs("database")
 def test_aging_rewrites_no_row_and_counts_from_the_end_of_a_delay(app, seen, advance):
     orders = app.queue("orders", aging=10)
     orders.handler()(lambda message: seen.append((message.body, message.priority)))

@@ -9,8 +9,6 @@ import pytest
 import ferryq
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.needs("database")
-
 
 def start_together(processes):
     for process in processes:

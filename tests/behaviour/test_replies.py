@@ -7,8 +7,6 @@ import pytest
 
 import ferryq
 
-pytestmark = pytest.mark.needs("database")
-
 
 def test_the_result_is_the_return_value(app, orders, form):
     getattr(orders, form)()(lambda message, tx=None: message.body)

@@ -42,7 +42,6 @@ def test_bodies_come_back_unchanged(app, orders, note, seen):
     assert repr(seen) == repr(bodies * 2)
 
 
-@pytest.mark.needs("database")
 def test_names_are_data(app, seen):
     name = 'o\'; drop table ferryq_messages; -- %s :x ? \\ "å",{}\n'
     queue = app.queue(name)
@@ -54,7 +53,6 @@ def test_names_are_data(app, seen):
     assert seen == [(id, name, name, name) for id in (name, name * 2, "NULL")]
 
 
-@pytest.mark.needs("database")
 def test_a_body_of_the_largest_size_is_delivered(app, orders, seen):
     orders.transacted()(lambda message, tx: seen.append(len(message.body)))
     orders.send(bytes(16 * 2**20))
@@ -116,7 +114,6 @@ def test_asend_is_sends_twin(app, orders, note, seen):
     assert sorted(seen) == [0, 1, 2]
 
 
-@pytest.mark.needs("database")
 @pytest.mark.parametrize("delay", [120, timedelta(minutes=2)], ids=["seconds", "timedelta"])
 def test_a_delayed_message_waits(app, orders, note, advance, delay):
     orders.handler()(note)
@@ -134,7 +131,6 @@ def test_a_worker_wakes_when_a_delay_ends(app, orders, seen, no_polling):
         assert wait_until(lambda: seen)[0] > timedelta(seconds=0.19)
 
 
-@pytest.mark.needs("database")
 def test_an_expired_message_is_a_dead_letter_that_can_be_redriven(app, orders, note, seen, advance):
     orders.transacted()(note)
     orders.send("stale", ttl=60)
@@ -172,7 +168,6 @@ def test_send_many_sends_all_or_nothing(orders):
     assert orders.stats().ready == 0
 
 
-@pytest.mark.needs("database")
 def test_send_many_runs_in_bounded_memory(orders):
     orders.send("opens the connection")
     tracemalloc.start()

@@ -10,7 +10,6 @@ import ferryq
 from ferryq import Outgoing
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.needs("database")
 HOUR = 3600
 
 

@@ -44,7 +44,6 @@ def test_a_subscription_is_a_queue_with_its_own_options_and_fate(app, events, wr
     assert (ledger.items, good.name) == (["tea"], "events/good")
 
 
-@pytest.mark.needs("database")
 def test_a_sender_that_knows_no_consumer_follows_each_change(orders, another_app):
     sender, admin = another_app().queue("events"), another_app().topic("events")
     large = admin.subscription("large", "amount > 100")
@@ -76,7 +75,6 @@ def test_a_removed_subscription_comes_back_without_its_old_filter(events):
     assert events.subscriptions() == {"large": None}
 
 
-@pytest.mark.needs("database")
 def test_what_matches_nothing_is_kept_and_can_be_routed_later(events):
     id = events.send("early", priority="high")
     [letter] = events.dead_letters()
@@ -93,7 +91,6 @@ def test_unmatched_can_be_dropped(app):
     assert events.dead_letters() == []
 
 
-@pytest.mark.needs("database")
 def test_the_copies_commit_or_roll_back_together(app, events):
     subscriptions = [events.subscription(name) for name in "ab"]
 
@@ -109,7 +106,6 @@ def test_the_copies_commit_or_roll_back_together(app, events):
     assert list(map(bodies, subscriptions)) == [["kept"], ["kept"]]
 
 
-@pytest.mark.needs("database")
 def test_ids_and_priority_rules_belong_to_each_subscription(events):
     first = events.subscription("first", priority_rules={"vip = TRUE": "high"})
     events.send("tea", id="1", properties={"vip": True})
@@ -119,7 +115,7 @@ def test_ids_and_priority_rules_belong_to_each_subscription(events):
     assert [letter.priority for queue in (first, second) for letter in queue.peek()] == [10, 0]
 
 
-@pytest.mark.needs("session", "order_key", "database")
+@pytest.mark.needs("session", "order_key")
 def test_sessions_order_keys_and_delays_pass_through(app, events, advance, seen):
     for name, filter in [("all", None), ("odd", "n % 2 = 1")]:
         events.subscription(name, filter).transacted_many()(

@@ -12,8 +12,6 @@ import pytest
 import ferryq
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.needs("database")
-
 NEW_SQLITE3 = pytest.mark.skipif(sys.version_info < (3, 12), reason="autocommit= is new in 3.12")
 # The database, the driver's options, and whether the caller has to say BEGIN.
 MODES = [
@@ -163,7 +161,6 @@ def test_a_transaction_may_end_in_another_context_than_it_began_in(app, orders):
     assert app.drain().handled == 1
 
 
-@pytest.mark.needs("database")
 def test_the_tx_of_an_ended_transaction_is_refused(app, orders, ledger):
     with app.transaction() as tx:
         pass
@@ -174,7 +171,6 @@ def test_the_tx_of_an_ended_transaction_is_refused(app, orders, ledger):
     assert ledger.items == []
 
 
-@pytest.mark.needs("database")
 def test_a_handler_may_take_a_role_with_no_rights_on_the_queue(postgres_url):
     app, roles = ferryq.App(postgres_url), []
 

@@ -9,7 +9,6 @@ from ferryq import Outgoing
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.needs("database")
 def test_the_default_pool_orders_by_priority_across_its_queues(app, form, seen, note):
     for name in ("orders", "refunds"):
         queue = app.queue(name)
@@ -42,7 +41,6 @@ def test_weights_count_every_message_of_a_session(app, orders, seen, note):
     assert 180 <= seen[:2000].count("low") <= 220
 
 
-@pytest.mark.needs("database")
 def test_urgent_work_commits_without_the_slow_work_behind_it(app, orders):
     batches = {}
 
