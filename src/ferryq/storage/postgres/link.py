@@ -2,7 +2,6 @@
 
 import os
 import re
-import select
 import socket
 import zlib
 from collections.abc import Collection, Mapping, Sequence
@@ -13,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import psycopg
-from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from ferryq.errors import CommitUnknown, StorageError, Unavailable
 from ferryq.policy.lanes import Head
 from ferryq.storage.database import atomically
 from ferryq.storage.link import Busy, Claim, Kinds, Link, Terms, Trouble
-from ferryq.storage.postgres.connection import IDLE, Connection
+from ferryq.storage.postgres.connection import HEALTHY, IDLE, Connection
+from ferryq.storage.postgres.direct import Direct
 from ferryq.storage.postgres.lone_sends import TYPES, LoneSends, insert_statement
 from ferryq.storage.rings import Ring
 from ferryq.storage.rows import COLUMNS, Row
@@ -28,7 +27,6 @@ from ferryq.storage.rows import COLUMNS, Row
 if TYPE_CHECKING:
     from ferryq.storage.postgres.database import PostgresDatabase
 
-HEALTHY = TransactionStatus.INTRANS.value
 CONFLICTS = ("40001", "40P01")
 LOCK_TIMEOUT = "55P03"
 OUTAGES = ("53100", "53300", "57P01", "57P02", "57P03", "25006")
@@ -240,13 +238,11 @@ class PostgresLink(Link):
         if self.connection.closed:
             return False
         # All that a server has to say on an idle connection is goodbye.
-        return not self._incoming.poll(0)
+        return not self._direct.has_news()
 
     @cached_property
-    def _incoming(self) -> "select.poll":
-        poll = select.poll()
-        poll.register(self._fileno, select.POLLIN)
-        return poll
+    def _direct(self) -> Direct:
+        return Direct(self.connection.pgconn)
 
     def close(self) -> None:
         psycopg.Connection.close(self.connection)
@@ -292,7 +288,7 @@ class PostgresLink(Link):
 
     @cached_property
     def _lone_sends(self) -> LoneSends:
-        return LoneSends(self.connection, self.database.schema, self._incoming)
+        return LoneSends(self._direct, self.database.schema)
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         names = [*shared, *columns]

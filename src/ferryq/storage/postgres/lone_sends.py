@@ -1,6 +1,5 @@
-"""A send that commits by itself, written straight to libpq: a cursor would add a fifth to it."""
+"""A send that commits by itself, as one prepared statement."""
 
-import select
 from collections.abc import Callable
 from functools import lru_cache
 from operator import call
@@ -8,9 +7,8 @@ from struct import Struct
 from typing import Any
 
 import psycopg
-from psycopg.errors import error_from_result
-from psycopg.pq import ExecStatus
-from psycopg.pq.abc import PGresult
+
+from ferryq.storage.postgres.direct import Direct
 
 Pack = Callable[[Any], bytes]
 
@@ -35,7 +33,6 @@ PACKERS: dict[str, Pack] = {
     "text": str.encode,
 }
 DEALLOCATED = "26000"
-FAILED = ExecStatus.FATAL_ERROR.value
 
 
 @lru_cache(maxsize=64)
@@ -53,19 +50,16 @@ def insert_statement(names: tuple[str, ...]) -> str:
 class LoneSends:
     """For one idle connection that can keep prepared statements."""
 
-    def __init__(
-        self, connection: psycopg.Connection[Any], schema: str, incoming: "select.poll"
-    ) -> None:
-        self._server, self._schema, self._incoming = connection.pgconn, schema, incoming
+    def __init__(self, direct: Direct, schema: str) -> None:
+        self._direct, self._schema = direct, schema
         self._prepared: dict[tuple[str, ...], tuple[bytes, list[Pack], list[int]]] = {}
 
     def insert(self, params: dict[str, Any]) -> int | None:
         names = tuple(params)
         statement, packers, binary = self._prepared.get(names) or self._prepare(names)
         packed = list(map(call, packers, params.values()))
-        self._server.send_query_prepared(statement, packed, binary)
         try:
-            result = self._result()
+            result = self._direct.run(statement, packed, binary)
         except psycopg.Error as error:
             if error.sqlstate != DEALLOCATED:  # as psycopg does to them all after a rollback
                 raise
@@ -79,26 +73,6 @@ class LoneSends:
             sql = sql.replace(f":{name}", f"${place + 1}::{types[place]}")
         statement = f"ferryq {hash(names)}".encode()
         sql = sql.replace("ferryq_", f"{self._schema}.ferryq_")
-        self._server.send_prepare(statement, sql.encode())
-        self._result()
+        self._direct.prepare(statement, sql.encode())
         self._prepared[names] = statement, [PACKERS[each] for each in types], [1] * len(names)
         return self._prepared[names]
-
-    def _result(self) -> PGresult:
-        server = self._server
-        results: list[PGresult] = []
-        while server.flush():
-            either = select.poll()
-            either.register(server.socket, select.POLLOUT | select.POLLIN)
-            either.poll()
-            server.consume_input()
-        while True:
-            while server.is_busy():
-                self._incoming.poll()
-                server.consume_input()
-            if (result := server.get_result()) is None:
-                break
-            results.append(result)
-        if results[-1].status == FAILED:
-            raise error_from_result(results[-1])
-        return results[-1]

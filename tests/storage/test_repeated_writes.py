@@ -1,0 +1,129 @@
+"""A write that a PostgreSQL handler repeats bypasses psycopg's cursor, and must not show it."""
+
+from contextlib import closing, nullcontext, suppress
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from uuid import UUID
+
+import psycopg
+import pytest
+from psycopg.types.json import Jsonb
+
+import ferryq
+
+INSERT = "insert into things values (%s, %s::text) on conflict do nothing"
+VALUES = [1, 2**40, 2**70, None, "é'%s", b"\0", 0.5, Decimal("1.10"), True, [1, None], ["a"]]
+VALUES += [date(2031, 1, 2), datetime(2031, 1, 2, tzinfo=UTC), UUID(int=7), Jsonb({"a": 1})]
+
+
+@pytest.fixture
+def database(postgres_url):
+    return postgres_url
+
+
+@pytest.fixture(autouse=True)
+def things(sql):
+    sql("create table things (n integer primary key, value text)")
+
+
+def values_of_every_type(tx):
+    return [tx.execute(INSERT, [n, value]).rowcount for n, value in enumerate(VALUES * 2)]
+
+
+def counts_that_differ(tx):
+    reports = []
+    for n in range(20):
+        cursor = tx.execute(INSERT, (n // 2, "new"))
+        reports.append((cursor.rowcount, cursor.statusmessage, cursor.description))
+        del cursor
+    return reports
+
+
+def kept_cursors(tx):
+    counts_that_differ(tx)
+    kept = [tx.execute(INSERT, (n, "kept")) for n in (0, 50, 50, 51)]
+    counts = [cursor.rowcount for cursor in kept]
+    return counts, kept[0].execute("select n from things order by n").fetchall(), kept[0].rowcount
+
+
+def savepoints_rolled_back(tx):
+    for n in range(0, 60, 20):
+        with suppress(psycopg.errors.NotNullViolation), tx.transaction():
+            for step in range(10):
+                tx.execute(INSERT, [None if n + step == 29 else n + step, "inside"])
+        for step in range(10, 20):
+            tx.execute(INSERT, [n + step, "outside"])
+
+
+def a_changed_table(tx):
+    counts_that_differ(tx)
+    tx.execute("alter table things add extra integer default 7")
+    return values_of_every_type(tx)
+
+
+def other_placeholders(tx):
+    for n in range(10):
+        tx.execute("insert into things values (%s, '%%s')", [n])
+        tx.execute("insert into things values (%(n)s, %(n)s)", {"n": 100 + n})
+        tx.execute("insert into things values (%b, %t)", [200 + n, "text"])
+        assert len(tx.execute("select from things where n <= %s", [n]).fetchall()) == n + 1
+
+
+def in_a_pipeline(tx):
+    with tx.pipeline():
+        for n in range(20):
+            tx.execute(INSERT, [n, "piped"])
+            tx.execute("select %s", [n]).fetchall()
+
+
+def refusals(tx):
+    errors = []
+    for params in ([1], [1, 2, 3], [1, "\0"], [1, object()], "ab", [2**40, ""], ["x", ""]):
+        with pytest.raises((psycopg.Error, TypeError)) as refusal, tx.transaction():  # noqa: PT012
+            counts_that_differ(tx)
+            tx.execute(INSERT, params)
+        errors.append((refusal.type, str(refusal.value)))
+    return errors
+
+
+@pytest.mark.parametrize("pooled", [False, True], ids=["direct", "pgbouncer"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        values_of_every_type,
+        counts_that_differ,
+        kept_cursors,
+        savepoints_rolled_back,
+        a_changed_table,
+        other_placeholders,
+        in_a_pipeline,
+        refusals,
+    ],
+)
+def test_tx_behaves_as_a_plain_connection_does(request, database, work, pooled):
+    def outcome(transaction):
+        with transaction as tx, tx.transaction(force_rollback=True):
+            return work(tx), tx.execute("select * from things order by n").fetchall()
+
+    with psycopg.connect(database) as plain:
+        expected = outcome(nullcontext(plain))
+    url = request.getfixturevalue("pgbouncer_url") if pooled else database
+    with closing(ferryq.App(url)) as app:
+        assert [outcome(app.transaction()) for _ in range(2)] == [expected] * 2
+
+
+def test_a_failure_in_a_run_of_writes_is_charged_to_its_message(app, sql):
+    orders, direct = app.queue("orders", attempts=1), set()
+    ours = "select statement from pg_prepared_statements where name like %s"
+
+    @orders.transacted(on_abort="isolate")
+    def write(message, tx):
+        tx.execute("insert into things values (%s)", [message.body])
+        direct.update(tx.execute(ours, ["ferryq %"]).fetchall())
+
+    orders.send_many([*range(30), 7, *range(30, 60)])
+    app.drain()
+    assert sql("select n from things order by n") == [(n,) for n in range(60)]
+    [letter] = orders.dead_letters()
+    assert (letter.body, "UniqueViolation" in letter.reason) == (7, True)
+    assert ("insert into things values ($1)",) in direct
