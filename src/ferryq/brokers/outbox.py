@@ -41,7 +41,7 @@ NEXT_LINE = f"""
 """
 HEAD_OF_LINE = f"""
     select seq, ready_at, length(body) + length(extras) from {WAITING}
-    and priority = :priority and tenant = :name order by seq limit :most
+    and priority = :priority and tenant between :name and :name order by tenant, seq limit :most
 """
 SENT_BY = f"select 1 from {WAITING} and sent_at <= :moment limit 1"
 LEASE_ROWS = "update ferryq_messages set ready_at = :until where seq in :seqs"

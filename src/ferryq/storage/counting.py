@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ferryq.storage import sampling
+from ferryq.storage import order_keys, sampling
 from ferryq.storage.link import Link
 from ferryq.storage.rows import State
 
@@ -82,12 +82,11 @@ LONGEST_LINES = """
         where queue = :queue and state = 3 and state not in (0, 1) order by ready_at limit :few
     ) blocked group by order_key order by count(*) desc, order_key limit :most
 """
-_LINE = "ferryq_messages where queue = :queue and order_key = :key and state + 0 <> 4"
 HEAD = f"""
-    select (select count(*) from (select 1 from {_LINE} order by state, seq limit :most) line),
+    select (select count(*) from ({order_keys.IN_LINE} limit :most) line),
         state, ready_at, attempts, reason
-    from {_LINE} order by state, seq limit 1
-"""
+    from ferryq_messages where seq = {order_keys.FIRST}
+""".format(key=":key")
 NAMES = """
     with recursive names (name) as (
         select (select queue from ferryq_{rows} order by queue limit 1)
@@ -205,12 +204,12 @@ def blocked_keys(link: Link, queue: str) -> list[BlockedKey]:
     with sampling.by_index(link):
         keys = link.rows(LONGEST_LINES, queue=queue, few=sampling.FEW, most=MOST_BLOCKED_KEYS)
         lines = [
-            BlockedKey(key, length - 1, _why(state, ready_at - now, attempts, reason))
+            BlockedKey(key, waiting, _why(state, ready_at - now, attempts, reason))
             for (key,) in keys
             for length, state, ready_at, attempts, reason in link.rows(
                 HEAD, queue=queue, key=key, most=LONGEST_LINE
             )
-            if length > 1
+            if (waiting := length - (state == State.BLOCKED))
         ]
     return sorted(lines, key=lambda line: (-line.waiting, line.key))
 

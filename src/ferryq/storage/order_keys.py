@@ -18,27 +18,25 @@ from ferryq.storage.rows import COLUMNS, Row
 
 STEP = 2000
 
+TURNS = "select seq from ferryq_turns where queue between {queue} and {queue} order by queue, seq"
 TAKE_TURNS = """
     delete from ferryq_turns where queue = :queue and seq in :seqs returning order_key
 """
-# A message that is out sorts before the blocked ones, and so stands in their way.
-FIRST_OF_EACH = """
-    select (
-        select seq from ferryq_messages where queue = :queue and order_key = touched.value
-        order by state, seq limit 1
-    ) from each(:keys) touched
-"""
+_OF_KEY = "select seq from ferryq_messages where queue = :queue and order_key = {key}"
+OUT = f"{_OF_KEY} and state < 3 order by state, seq"
+# Seeing the 3, PostgreSQL may scan the index of all that wait. SQLite needs it to find its index.
+IN_LINE = f"{_OF_KEY} and state >= opaque(3) and state < 4 order by state, seq"
+# A message that is out stands in the way of the blocked ones.
+FIRST = f"coalesce(({OUT} limit 1), ({IN_LINE} limit 1))"
+FIRST_OF_EACH = f"select {FIRST.format(key='touched.value')} from each(:keys) touched"
 FREE = """
     update ferryq_messages set state = case when ready_at > :now then 2 else 0 end
     where seq in :seqs and state + 0 = 3 returning state, priority
 """
-NEXT_OF_EACH = """
+NEXT_OF_EACH = f"""
     select (
-        select string_agg(cast(seq as text), ',') from (
-            select seq from ferryq_messages
-            where queue = :queue and order_key = held.value and state between 3 and 3
-            order by state, seq limit :each
-        ) successors
+        select string_agg(cast(seq as text), ',')
+        from ({IN_LINE.format(key="held.value")} limit :each) successors
     ) from each(:keys) held
 """
 
@@ -71,7 +69,7 @@ def touch(link: Link, keys: Iterable[tuple[str, str | None]]) -> None:
 def admit(link: Link, queue: str) -> bool:
     """Free the next message of some touched keys. Tells whether more turns remain."""
     link.lock(f"turns of {queue}")
-    oldest = "select seq from ferryq_turns where queue = :queue order by seq limit :step"
+    oldest = TURNS.format(queue=":queue") + " limit :step"
     turns = [seq for (seq,) in link.rows(oldest, queue=queue, step=STEP)]
     if turns:
         keys = {key for (key,) in link.rows(TAKE_TURNS, queue=queue, seqs=turns)}

@@ -1,5 +1,5 @@
 -- Schema version 1. Times are seconds since the epoch, on the database's clock.
--- Each database adapts it: see `with_spare_room` in sqlite/ and `_definitions` in postgres/.
+-- Each database adapts it: see `_definitions` in sqlite/ and in postgres/.
 
 create table ferryq_meta (
     version integer primary key,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from ferryq.storage import settlement
+from ferryq.storage import order_keys, settlement
 from ferryq.storage.link import Link
 from ferryq.storage.rings import Ring
 from ferryq.storage.rows import COLUMNS, Row, Setback
@@ -36,7 +36,7 @@ PULSE = f"""
         watched.value,
         {_first("priority desc", "ferryq_messages where queue = watched.value and state = 0")},
         {_next_due("watched.value")},
-        {_first("seq", "ferryq_turns where queue = watched.value")}
+        ({order_keys.TURNS.format(queue="watched.value")} limit 1)
     from ferryq_meta left join each(:queues) watched on true
 """
 PROMOTE = """
@@ -75,8 +75,8 @@ def pulse(link: Link, worker: int, until: float, queues: list[str]) -> Pulse:
 
 def outlook(link: Link, queue: str) -> tuple[float | None, bool]:
     """When the next delayed message is due, and whether any order key has a turn."""
-    turn = _first("seq", "ferryq_turns where queue = :queue")
-    [(due, has_turn)] = link.rows(f"select {_next_due(':queue')}, {turn}", queue=queue)
+    turns = order_keys.TURNS.format(queue=":queue")
+    [(due, has_turn)] = link.rows(f"select {_next_due(':queue')}, ({turns} limit 1)", queue=queue)
     return due, has_turn is not None
 
 

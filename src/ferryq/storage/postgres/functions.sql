@@ -41,9 +41,10 @@ begin
         select array_agg(ctid), sum(size) into more, bytes from (
             select ctid, octet_length(body) as size from ferryq_messages
             where state = 0 and queue = queue_ and priority = (take ->> 0)::smallint
-                and tenant = take ->> 1 and seq > (take ->> 2)::bigint
+                -- Given "tenant =", the order is by seq alone, which invites the primary key.
+                and (tenant, seq) > (take ->> 1, (take ->> 2)::bigint) and tenant <= take ->> 1
                 and (kinds is null or kind = any(kinds))
-            order by seq limit least((take ->> 3)::integer, wanted - cardinality(picked))
+            order by tenant, seq limit least((take ->> 3)::integer, wanted - cardinality(picked))
             for update skip locked
         ) lane;
         if bytes > room then

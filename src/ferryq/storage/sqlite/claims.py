@@ -42,11 +42,6 @@ MARK = "update ferryq_messages set state = 1, claim = :claim, spare = null where
 CURRENT = "select 1 from ferryq_meta, ferryq_workers where revision = :revision and id = :worker"
 
 
-def with_spare_room(schema: str) -> str:
-    """A claim takes the place of `spare`: a row that keeps its size is not written anew."""
-    return schema.replace("claim bigint,", f"claim bigint, spare bigint default {2**62},")
-
-
 def survey(link: "SqliteLink", queue: str, kinds: Kinds, depth: int) -> list[Head]:
     params = {"queue": queue, "kinds": _json(kinds), "depth": depth, "below": HIGHEST + 1}
     heads: list[Head] = []

@@ -1,6 +1,7 @@
 """A SQLite file, and the directory beside it through which its processes cooperate."""
 
 import os
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -14,7 +15,7 @@ from ferryq.errors import ConfigError, StorageError, Unavailable
 from ferryq.storage.database import Database, atomically, schema
 from ferryq.storage.link import Busy, Link, ended_by_user
 from ferryq.storage.rings import Bell, Ring
-from ferryq.storage.sqlite import claims, forking, wal
+from ferryq.storage.sqlite import forking, wal
 from ferryq.storage.sqlite.bell import PipeBell, Ringer
 from ferryq.storage.sqlite.connection import Connection
 from ferryq.storage.sqlite.link import BEGIN, SqliteLink, error_code
@@ -135,9 +136,7 @@ class SqliteDatabase(Database):
 
     def _ensure_schema(self, link: SqliteLink) -> None:
         if not self._has_schema(link):
-            for statement in claims.with_spare_room(
-                schema().replace(" serial ", " integer ")
-            ).split(";\n"):
+            for statement in _definitions().split(";\n"):
                 link.execute(statement)
 
     @contextmanager
@@ -247,3 +246,12 @@ class SqliteDatabase(Database):
                 f"cannot use {self.location}-ferryq ({error.strerror}); "
                 "the database's directory must be writable and have space"
             ) from error
+
+
+def _definitions() -> str:
+    tables = schema().replace(" serial ", " integer ")
+    # A claim takes the place of `spare`: a row that keeps its size is not written anew.
+    tables = tables.replace("claim bigint,", f"claim bigint, spare bigint default {2**62},")
+    # The messages that are out change often, and apart from the rest they fill few pages.
+    halves = r"ferryq_keyed\1 and state >= 3;\ncreate index ferryq_out\1 and state < 3"
+    return re.sub(r"ferryq_keyed([^;]*)", halves, tables)

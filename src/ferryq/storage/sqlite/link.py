@@ -45,6 +45,7 @@ def _translated(sql: str) -> str:
     # A failure rolls back the whole change, so a statement needs no journal of its own.
     sql = sql.replace("update ferryq_messages", "update or fail ferryq_messages")
     sql = re.sub(r"\beach\((:\w+)\)", r"(select value from json_each(\1))", sql)
+    sql = re.sub(r"\bopaque\((\d+)\)", r"\1", sql)
     return re.sub(r"\s+for update( skip locked)?", "", sql).replace("string_agg", "group_concat")
 
 
