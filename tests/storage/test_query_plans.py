@@ -7,9 +7,8 @@ import pytest
 
 import ferryq
 from ferryq.policy.lanes import Take
-from ferryq.storage import order_keys, settlement, upkeep
-from ferryq.storage.database import lending
-from ferryq.storage.link import WORKERS
+from ferryq.storage import counting, order_keys, settlement, upkeep
+from ferryq.storage.database import atomically, lending
 from ferryq.storage.rows import Setback
 
 BACKLOG = 20_000
@@ -35,7 +34,7 @@ def effort(source, work):
             work(link)
             link.connection.set_progress_handler(None, 0)
             return len(steps)
-        with link.database.transaction(WORKERS):
+        with atomically(link):
             before = link.value(ROWS_READ)
             work(link)
             return link.value(ROWS_READ) - before
@@ -98,3 +97,11 @@ def test_a_quiet_queue_does_not_read_the_one_backlog_in_the_statistics(app, sql,
     sql("analyze")
     app.queue("orders").send_many(range(10))
     assert 0 < effort(source, partial(one_cycle, source)) < BACKLOG / 10
+
+
+@pytest.mark.parametrize("delay", [None, 600])
+def test_stats_do_not_read_another_queues_backlog(app, sql, source, delay):
+    app.queue("unattended").send_many(range(BACKLOG), delay=delay)
+    sql("analyze")
+    app.queue("orders").send_many(range(10), tenant="north")
+    assert 0 < effort(source, lambda link: counting.census(link, ["orders"])) < BACKLOG / 10

@@ -34,7 +34,13 @@ SAMPLED = f"""
     select queue, state, {SHOWN_AS}, priority, count(*), count(parts), sum(parts - 1), min(ready_at)
     from ferryq_messages where seq in :seqs and state + 0 <> 1 group by 1, 2, 3, 4
 """
-_READY = "ferryq_messages where state = 0 and queue = name"
+_READY = "ferryq_messages indexed by ferryq_ready where state = 0 and queue = name"
+WAITING = (2, 3, 4)
+_WAITING = f"""
+    select queue, {SHOWN_AS}, priority, count(*), min(ready_at), null
+    from ferryq_messages indexed by ferryq_waiting
+    where queue in :in_{{state}} and state = {{state}} and state not in (0, 1) group by 1, 2, 3
+"""
 # One statement, so that a message that moves meanwhile is counted once.
 COUNTS = f"""
     with recursive levels (name, level) as (
@@ -56,16 +62,14 @@ COUNTS = f"""
     select queue, 'running', priority, sum(coalesce(parts, 1)), null, null
     from ferryq_messages where claim > -1 and queue || '' in :queues group by 1, 3
     union all
-    select queue, {SHOWN_AS}, priority, count(*), min(ready_at), null
-    from each(:waiting) segment cross join ferryq_messages
-    where queue = substr(segment.value, 9) and state = cast(substr(segment.value, 7, 1) as smallint)
-        and state not in (0, 1)
-    group by 1, 2, 3
+    {" union all ".join(_WAITING.format(state=state) for state in WAITING)}
     union all
     select queue, {SHOWN_AS}, priority, sum(parts - 1), null, null from ferryq_messages
     where queue in :sessions and parts is not null and state + 0 <> 1 group by 1, 2, 3
 """
-_LEVEL = "ferryq_messages where state = 0 and queue = :queue and priority = :level"
+_LEVEL = """
+    ferryq_messages indexed by ferryq_ready where state = 0 and queue = :queue and priority = :level
+"""
 OLDEST_OF_TENANTS = f"""
     with recursive tenants (name, place) as (
         select (select tenant from {_LEVEL} order by tenant limit 1), 1
@@ -73,7 +77,7 @@ OLDEST_OF_TENANTS = f"""
         select (select tenant from {_LEVEL} and tenant > name order by tenant limit 1), place + 1
         from tenants where name is not null and place < :most
     )
-    select min((select ready_at from {_LEVEL} and tenant = name order by tenant, seq limit 1))
+    select min((select ready_at from {_LEVEL} and tenant >= name order by tenant, seq limit 1))
     from tenants
 """
 LONGEST_LINES = """
@@ -134,14 +138,17 @@ def census(link: Link, queues: list[str]) -> dict[str, Tally]:
     queues, budget = list(tallies), AFFORDABLE * (2 if link.database.dialect == "sqlite" else 1)
     with sampling.by_index(link):
         skipped = _segments_to_estimate(link, set(queues), budget)
-        waiting = [f"state {state} {queue}" for queue in queues for state in (2, 3, 4)]
+        waiting = {
+            f"in_{state}": [queue for queue in queues if f"state {state} {queue}" not in skipped]
+            for state in WAITING
+        }
         rows = link.rows(
             COUNTS,
             queues=queues,
             skipped=list(skipped),
-            waiting=[segment for segment in waiting if segment not in skipped],
             sessions=[queue for queue in queues if f"sessions {queue}" not in skipped],
             now=link.database.now(),
+            **waiting,
         )
         for queue, state, level, count, since, has_tenants in rows:
             tallies[queue].add(state, level, int(count), since)

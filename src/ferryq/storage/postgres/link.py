@@ -38,8 +38,8 @@ PLANNER = ("enable_seqscan = off", "enable_bitmapscan = off", "jit = off")
 def _translated(sql: str, schema: str) -> str:
     sql = re.sub(r"\bin (:\w+)", r"= any(\1)", sql)
     sql = re.sub(r"\beach\((:\w+)\)", r"(select unnest(\1::text[]) as value)", sql)
-    sql = sql.replace("opaque(", "(select ")
-    sql = re.sub(r"(?<!:):([a-z_]+)", r"%(\1)s", sql)
+    sql = re.sub(r" indexed by \w+", "", sql).replace("opaque(", "(select ")
+    sql = re.sub(r"(?<!:):([a-z_]\w*)", r"%(\1)s", sql)
     # Qualified, because a handler may change the search path.
     return re.sub(r"\bferryq_", lambda name: f"{schema.replace('%', '%%')}.{name[0]}", sql)
 
