@@ -187,15 +187,19 @@ def test_rule_4_conflicts_are_retried_uncharged(postgres_url, isolation):
         assert tx.execute("select balance from accounts").fetchall() == [(4,), (4,)]
 
 
-def test_rule_4_pools_share_the_only_writer_by_their_concurrency(sqlite_path):
+@pytest.mark.parametrize("drains", [False, True], ids=["worker", "drain"])
+def test_rule_4_pools_share_the_only_writer_by_their_concurrency(sqlite_path, drains):
     app, order = ferryq.App(sqlite_path), []
     for name, concurrency in [("big", 12), ("small", 4)]:
         queue = app.queue(name)
         queue.transacted(batch=5)(lambda m, tx, name=name: (order.append(name), time.sleep(0.002)))
         queue.send_many(range(300))
         app.pool(name, queues=[queue], concurrency=concurrency)
-    with app.worker():
-        wait_until(lambda: len(order) >= 300)
+    if drains:
+        app.drain(concurrency=16)
+    else:
+        with app.worker():
+            wait_until(lambda: len(order) >= 300)
     assert 0.6 < order[:300].count("big") / 300 < 0.9
 
 

@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -193,6 +194,21 @@ def test_the_outbox_outlasts_a_broker_that_cannot_take_it(shop, broker, caplog):
     shop.orders.transacted()(shop.record)
     shop.app.drain()
     assert (shop.sales, shop.rows) == ([0, 1, 2], 0)
+
+
+@on_rabbitmq
+def test_a_commit_does_not_wait_for_a_broker_that_is_down(shop, postgres_url, caplog):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        cut_off = ferryq.App(postgres_url, broker=f"amqp://127.0.0.1:{deaf.getsockname()[1]}")
+        cut_off.store.broker._patience = 3600
+        with closing(cut_off), cut_off.transaction():
+            cut_off.queue(shop.orders.name).send("tea")
+    assert "wait in the outbox" in caplog.text
+    shop.app.store.database.skew.seconds += outbox.LEASE
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert (shop.sales, shop.rows) == (["tea"], 0)
 
 
 @on_rabbitmq
