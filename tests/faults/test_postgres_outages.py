@@ -1,6 +1,7 @@
 """Restarts, lost connections, failover, and commits whose answer never comes."""
 
 import time
+from contextlib import closing
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
@@ -10,6 +11,8 @@ from starlette.testclient import TestClient
 import ferryq
 from ferryq import dashboard
 from ferryq.integrations import prometheus
+from ferryq.policy.lanes import Take
+from ferryq.storage.source import Outcomes
 from tests.chaos import harness
 from tests.chaos.ledger import Settings, must_fail
 from tests.faults.scene import SHORT_LEASE, record
@@ -173,3 +176,16 @@ def test_probes_report_an_outage_without_waiting_for_its_end(own_postgres, scene
         urlopen(f"http://127.0.0.1:{server.server_address[1]}/healthz", timeout=60)
     server.shutdown()
     server.server_close()
+
+
+def test_a_crash_cannot_undo_a_release_and_so_strand_its_messages(own_postgres, scene_on):
+    own_postgres.execute("alter system set wal_writer_delay = '10s'")
+    own_postgres.restart("fast")
+    scene = scene_on(own_postgres.create_database())
+    scene.queue.send_many(range(3))
+    with closing(scene.app.store.source(lease=60)) as source:
+        source.join({})
+        rows = source.claim("jobs", [Take(0, "", 0, 3)], None, 3, 1000, durable=True)
+        source.settle({"jobs": Outcomes(released=rows)})
+    own_postgres.restart()
+    assert (len(rows), scene.queue.stats().ready) == (3, 3)

@@ -265,7 +265,10 @@ class Source:
 
     def settle(self, outcomes: Mapping[str, Outcomes]) -> None:
         """Safe to repeat after any failure."""
-        durable = any(each.handled or each.setbacks for each in outcomes.values())
+        # A release that a server's crash undid would leave rows claimed by a worker that lives on.
+        durable = not self.database.single_writer or any(
+            each.handled or each.setbacks for each in outcomes.values()
+        )
         with self.transaction(WORKERS if durable else UNSYNCED) as link:
             for queue, each in outcomes.items():
                 if each.handled:
