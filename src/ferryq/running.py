@@ -87,18 +87,24 @@ class Worker:
         import asyncio
 
         starting = asyncio.create_task(asyncio.to_thread(self._start, asyncio.get_running_loop()))
+
+        async def undo() -> None:
+            await starting
+            await self.__aexit__()
+
         try:
             await asyncio.shield(starting)
         except asyncio.CancelledError:  # which does not reach the thread
-            await starting
-            await self.__aexit__()
+            self.stop()
+            await asyncio.shield(undo())
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
         import asyncio
 
-        await asyncio.to_thread(self.__exit__)
+        self.stop()  # before any await, at which a cancelled task may end
+        await asyncio.shield(asyncio.to_thread(self.__exit__))
 
     def _start(self, loop: "AbstractEventLoop | None") -> None:
         dispatcher = self._open(loop)

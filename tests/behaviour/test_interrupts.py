@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 
@@ -61,6 +62,30 @@ def test_a_worker_that_is_cancelled_as_it_starts_is_stopped(app, orders, note, s
 
     asyncio.run(cancel_at_once())
     assert sql("select count(*) from ferryq_workers") == [(0,)]
+
+
+@pytest.mark.parametrize("at_work", [False, True], ids=["starting", "at work"])
+def test_a_worker_is_stopped_though_every_await_is_cancelled(app, orders, note, seen, sql, at_work):
+    orders.handler()(note)
+    orders.send("tea")
+
+    async def serve():
+        async with app.worker():
+            await asyncio.Event().wait()
+
+    async def cancel_as_anyio_does():
+        asyncio.get_running_loop().set_default_executor(threads := ThreadPoolExecutor(1))
+        serving = asyncio.create_task(serve())
+        await asyncio.sleep(0)
+        while at_work and not seen:
+            await asyncio.sleep(0.01)
+        threads.submit((free := threading.Event()).wait)
+        while serving.cancel():
+            await asyncio.sleep(0)
+        free.set()
+
+    asyncio.run(cancel_as_anyio_does())
+    wait_until(lambda: sql("select count(*) from ferryq_workers") == [(0,)])
 
 
 def test_ctrl_c_while_a_worker_stops_ends_the_grace_period(app, orders, form):

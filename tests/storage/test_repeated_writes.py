@@ -1,5 +1,7 @@
 """A write that a PostgreSQL handler repeats bypasses psycopg's cursor, and must not show it."""
 
+import signal
+import threading
 from contextlib import closing, nullcontext, suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -7,9 +9,11 @@ from uuid import UUID
 
 import psycopg
 import pytest
-from psycopg.types.json import Jsonb
+from psycopg.rows import dict_row, tuple_row
+from psycopg.types.json import Jsonb, set_json_dumps
 
 import ferryq
+from tests.support.waiting import wait_until
 
 INSERT = "insert into things values (%s, %s::text) on conflict do nothing"
 VALUES = [1, 2**40, 2**70, None, "é'%s", b"\0", 0.5, Decimal("1.10"), True, [1, None], ["a"]]
@@ -76,6 +80,28 @@ def in_a_pipeline(tx):
             tx.execute("select %s", [n]).fetchall()
 
 
+def a_type_that_changes(tx):
+    tx.execute("create table codes (code integer)")
+    for change in ("alter table codes alter code type text", "drop table if exists nothing"):
+        for n in range(4):  # so that no statement is run often enough for psycopg to prepare it
+            tx.execute(f"insert into things values (%s + {n}) on conflict do nothing", [1])
+        for _ in range(2):
+            tx.execute("insert into codes values (%s)", ["007"])
+        tx.execute(change, {"unused": 1})
+    counts_that_differ(tx)
+    return tx.execute("select * from codes").fetchall()
+
+
+def settings_that_change(tx):
+    for n in range(20):
+        if n % 8 == 0:
+            set_json_dumps(lambda _, n=n: str(n), tx)
+            tx.row_factory = tuple_row if n % 16 == 0 else dict_row
+        rows = tx.execute(INSERT, [n, Jsonb(None)]).execute("select 1 as one").fetchall()
+        tx.execute("update things set value = value || %s where n = %s", [f"{rows}", n])
+        tx.execute("update things set value = value || %s::text where n = %s", [Jsonb(None), n])
+
+
 def refusals(tx):
     errors = []
     for params in ([1], [1, 2, 3], [1, "\0"], [1, object()], "ab", [2**40, ""], ["x", ""]):
@@ -97,6 +123,8 @@ def refusals(tx):
         a_changed_table,
         other_placeholders,
         in_a_pipeline,
+        a_type_that_changes,
+        settings_that_change,
         refusals,
     ],
 )
@@ -127,3 +155,18 @@ def test_a_failure_in_a_run_of_writes_is_charged_to_its_message(app, sql):
     [letter] = orders.dead_letters()
     assert (letter.body, "UniqueViolation" in letter.reason) == (7, True)
     assert ("insert into things values ($1)",) in direct
+
+
+def test_ctrl_c_cancels_a_write_that_waits(app, database, sql):
+    def interrupt_once_it_waits():
+        wait_until(lambda: sql("select 1 from pg_locks where not granted"))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with psycopg.connect(database) as rival, app.transaction() as tx:
+        rival.execute(INSERT, [99, "held"])
+        threading.Thread(target=interrupt_once_it_waits).start()
+        with pytest.raises(KeyboardInterrupt), tx.transaction():  # noqa: PT012
+            counts_that_differ(tx)
+            tx.execute(INSERT, [99, "waiting"])
+        tx.execute(INSERT, [1, "afterwards"])
+    assert sql("select value from things order by n") == [("afterwards",), ("held",)]

@@ -201,8 +201,8 @@ def atomically(link: Link, terms: Terms = OWN) -> Iterator[None]:
 def lending(link: Link) -> Iterator[None]:
     """Make `link` the transaction that this thread's or task's sends join."""
     loan = Loan(link)
-    _loans.set((loan, *_open_loans()))
     try:
+        _loans.set((loan, *_open_loans()))
         yield
     finally:
         # Copies of the context may outlive the loan, and a framework may end it in one of them.

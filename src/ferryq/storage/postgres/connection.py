@@ -1,10 +1,13 @@
 """The connection that handlers get: an ordinary one that cannot leave its transaction."""
 
+from collections.abc import Sequence
 from sys import getrefcount
 from typing import Any, NoReturn
 
 import psycopg
+from psycopg.adapt import AdaptersMap
 from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.rows import tuple_row
 
 from ferryq.storage.link import ended_by_user
 from ferryq.storage.postgres.direct import Direct
@@ -30,7 +33,7 @@ class Connection(psycopg.Connection[Any]):
         super().__init__(*args, **options)
         self.lent = self.tampered = False
         self.spare_cursors: dict[str, Cursor] = {}
-        self._repeats = Repeats(Direct(self.pgconn))
+        self._repeats = Repeats(Direct(self))
         self._streak = 0.0
         """Statements in a row that had parameters, and so cannot have deallocated any."""
 
@@ -51,34 +54,41 @@ class Connection(psycopg.Connection[Any]):
             self.refuse("the transaction has ended")
         return super().cursor(*args, **options)
 
+    @property
+    def adapters(self) -> AdaptersMap:
+        self.spare_cursors = {}  # their copies may be about to go out of date
+        return super().adapters
+
     def execute(self, query: Any, params: Any = None, **options: Any) -> psycopg.Cursor[Any]:
         """Repeats a write on its earlier cursor if nobody kept that, as a new one is costly."""
         usual = type(query) is str and not options and self.cursor_factory is psycopg.Cursor
         if not (usual and self.lent):
             return super().execute(query, params, **options)
-        cursor, streak = self.spare_cursors.pop(query, None), self._streak
-        if cursor is None or getrefcount(cursor) > UNSHARED or cursor.closed:
+        spares, streak = self.spare_cursors, self._streak
+        cursor = spares.pop(query, None)
+        if cursor is None or getrefcount(cursor) > UNSHARED or not cursor.is_like_new():
             cursor = Cursor(self)
         elif streak >= WORTH_A_CHECK and self._repeat(cursor, query, params):
-            self.spare_cursors[query] = cursor
+            spares[query], self.spare_cursors = cursor, spares
             return cursor
         cursor.execute(query, params)
-        self._streak = streak + 1 if params else 0
+        is_bound = params and (isinstance(params, Sequence) or "%(" in query)
+        self._streak, self.spare_cursors = streak + 1 if is_bound else 0, spares
         result = cursor.pgresult
-        if result and result.status == WROTE and len(self.spare_cursors) < MOST_SPARE_CURSORS:
-            self.spare_cursors[query] = cursor
+        if result and result.status == WROTE and len(spares) < MOST_SPARE_CURSORS:
+            spares[query] = cursor
         return cursor
 
     def _repeat(self, cursor: Cursor, query: str, params: Any) -> bool:
-        with self.lock:
-            if self.pgconn.transaction_status != HEALTHY:
+        if self.pgconn.transaction_status != HEALTHY:
+            return False
+        if self._streak != CHECKED:
+            if self.prepare_threshold is None or self.pgconn.pipeline_status:
                 return False
-            if self._streak != CHECKED:
-                if self.prepare_threshold is None or self.pgconn.pipeline_status:
-                    return False
-                self._repeats.forget_deallocated()
-                self._streak = CHECKED
-            return self._repeats.run(cursor, query, params)
+            self._repeats.forget_deallocated(psycopg.Cursor(self, row_factory=tuple_row))
+            self._streak = CHECKED
+        with self.lock:
+            return self._streak == CHECKED and self._repeats.run(cursor, query, params)
 
     def commit(self) -> NoReturn:
         self.refuse("commit() is not allowed")

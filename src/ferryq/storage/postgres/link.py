@@ -243,7 +243,7 @@ class PostgresLink(Link):
 
     @cached_property
     def _direct(self) -> Direct:
-        return Direct(self.connection.pgconn)
+        return Direct(self.connection)
 
     def close(self) -> None:
         psycopg.Connection.close(self.connection)

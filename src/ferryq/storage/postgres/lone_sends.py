@@ -71,8 +71,7 @@ class LoneSends:
         sql, types = insert_statement(names), [TYPES.get(name, "text") for name in names]
         for place, name in enumerate(names):
             sql = sql.replace(f":{name}", f"${place + 1}::{types[place]}")
-        statement = f"ferryq {hash(names)}".encode()
         sql = sql.replace("ferryq_", f"{self._schema}.ferryq_")
-        self._direct.prepare(statement, sql.encode())
+        statement = self._direct.prepare(sql.encode())
         self._prepared[names] = statement, [PACKERS[each] for each in types], [1] * len(names)
         return self._prepared[names]

@@ -11,6 +11,7 @@ from psycopg.pq.abc import PGresult
 from ferryq.storage.postgres.direct import Direct
 
 MOST_PREPARED = 64
+PREPARED = "select name::bytea from pg_catalog.pg_prepared_statements where name like 'ferryq %'"
 
 
 @lru_cache(maxsize=128)
@@ -24,6 +25,9 @@ class Cursor(psycopg.Cursor[Any]):
     """Also reports on a statement that was run in its place."""
 
     repeated: PGresult | None = None
+
+    def is_like_new(self) -> bool:
+        return not self.closed and self.row_factory is self.connection.row_factory
 
     @cached_property
     def transformer(self) -> abc.Transformer:
@@ -47,10 +51,13 @@ class Repeats:
         self._direct = direct
         self._names: dict[tuple[str, tuple[int, ...] | None], bytes] = {}
 
-    def forget_deallocated(self) -> None:
-        if self._names:
-            kept = self._direct.prepared()
-            self._names = {key: name for key, name in self._names.items() if name in kept}
+    def forget_deallocated(self, cursor: psycopg.Cursor[Any]) -> None:
+        """After a rollback or a change of schema psycopg deallocates all, if it has prepared any.
+
+        Ours are then as stale as its own, so this query makes sure that it has.
+        """
+        kept = {name for (name,) in cursor.execute(PREPARED, prepare=True).fetchall()}
+        self._names = {key: name for key, name in self._names.items() if name in kept}
 
     def run(self, cursor: Cursor, query: str, params: Any) -> bool:
         """Tells whether it could."""
@@ -62,9 +69,8 @@ class Repeats:
         if not (name := self._names.get(key := (query, transformer.types))):
             if len(self._names) >= MOST_PREPARED:
                 return False
-            name = f"ferryq {hash(key)}".encode()
             sql = query % tuple(f"${place + 1}" for place in range(len(formats)))
-            self._direct.prepare(name, sql.encode(transformer.encoding), transformer.types)
+            name = self._direct.prepare(sql.encode(transformer.encoding), transformer.types)
             self._names[key] = name
         result = self._direct.run(name, dumped, transformer.formats or ())
         cursor.pgresult = cursor.repeated = result

@@ -44,7 +44,7 @@ class Cursor(sqlite3.Cursor):
             connection.refuse("the transaction has ended")
         _execute(self, sql, parameters)
         if self.description:
-            connection.readers.add(self)
+            connection.note_reader(self)
         return self
 
     def executemany(self, sql: str, parameters: Any, /) -> Self:
@@ -61,7 +61,7 @@ class Connection(sqlite3.Connection):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.guard = Guard()
-        self.readers: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        self.readers: set[weakref.ref[Cursor]] = set()
         """Cursors that may still hold a snapshot open."""
         self._armed = False
 
@@ -78,6 +78,10 @@ class Connection(sqlite3.Connection):
         on_main_thread = threading.current_thread() is threading.main_thread()
         return on_main_thread and not self.guard.tampered and bool(REFUSAL.match(str(error)))
 
+    def note_reader(self, cursor: Cursor) -> None:
+        # A WeakSet's callback is written in Python, and would swallow a Ctrl-C.
+        self.readers.add(weakref.ref(cursor, self.readers.discard))
+
     def refuse(self, what: str) -> NoReturn:
         self.guard.tampered = True
         raise ended_by_user(what)
@@ -91,7 +95,7 @@ class Connection(sqlite3.Connection):
             self.refuse("the transaction has ended")
         cursor: Cursor = _execute(_cursor(self, Cursor), sql, parameters)
         if cursor.description:
-            self.readers.add(cursor)
+            self.note_reader(cursor)
         return cursor
 
     def executemany(self, sql: str, parameters: Any, /) -> Cursor:
