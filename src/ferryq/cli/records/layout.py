@@ -8,6 +8,8 @@ from ferryq.cli.records.fields import same_name
 
 SAMPLE_ROWS = 50
 MAX_TITLE_ROWS = 10
+MAX_BARE_TITLES = 2
+DATE = re.compile(r"\s*\d{1,4}([-./])\d{1,2}\1\d{1,4}([ T][\d:]+)?\s*")
 NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,:/ -]*")
 
 
@@ -70,12 +72,16 @@ def _header_index(rows: list[_Row], expect_field: str | None) -> int:
     """The first row is the header, unless a fuller one shows those above it to be titles."""
     fullest = 0
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
-        if _names(row, expect_field) and (fullest == 1 or row.filled > fullest):
+        if _names(row, expect_field) and (fullest == 1 or row.filled > fullest or row.follows_gap):
             return index
         # The commas of a sentence make it look as full as a header.
         under_prose = row.follows_gap and all(map(_is_spaced, rows[:index])) and not _is_spaced(row)
-        if fullest and (row.filled > fullest or (under_prose and _all_words(row))):
-            under_titles = fullest == 1 or row.follows_gap
+        under_date = row.follows_gap and any(DATE.fullmatch(cell) for cell in rows[0].cells[-1:])
+        set_apart = (under_prose or (under_date and index == 1)) and _all_words(row)
+        if fullest and (row.filled > fullest or set_apart):
+            # Many bare lines with no gap after them are more likely a single column.
+            is_column = index > MAX_BARE_TITLES and all(len(it.cells) == 1 for it in rows[:index])
+            under_titles = (fullest == 1 and not is_column) or row.follows_gap
             if under_titles and _reads_as_header(row) and _agreement(rows[index:]) >= 0.5:
                 return index
         fullest = max(fullest, row.filled)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ferryq.cli.records.layout import NUMBER, Layout, find_layout
-from ferryq.cli.records.text import MAX_RECORD_BYTES, Records, Text
+from ferryq.cli.records.text import BYTE_ORDER_MARK, MAX_RECORD_BYTES, Records, Text
 
 SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 TOTAL_LABELS = frozenset({"Total", "TOTAL", "Totals", "Grand Total", "Grand total", "Sum"})
@@ -28,6 +28,8 @@ def read_table(source: Text, separators: str, expect_field: str | None) -> Recor
     for line, cells in rows:
         if cells == header and width > 1:
             raise source.error(line, f"this repeats the header on line {header_line}: remove it")
+        if cells[0].startswith(BYTE_ORDER_MARK):
+            raise source.error(line, "another file begins here: send each by itself")
         if cells[0] in TOTAL_LABELS and _holds_only_sums(cells[1:]):
             raise source.error(line, "this is a row of totals, not a record: remove it")
         if len(cells) == width and all_named:
@@ -95,7 +97,10 @@ def _misfit(cells: list[str], names: list[str], header_line: int) -> str | None:
     if len(cells) < len(names):
         return f"{counts}: add the missing values, even if empty, or remove the row"
     if any(map(str.strip, cells[len(names) :])):
-        return f"{counts}: quote any value that holds the separator, or name every column"
+        return (
+            f"{counts}: quote any value that holds the separator, name every column, "
+            f"or remove line {header_line} if it is a title"
+        )
     for column, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
         if not name and cell.strip():
             return f"column {column} has a value but no name: name it on line {header_line}"
