@@ -3,21 +3,24 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from operator import methodcaller
 from typing import Any
 
 import msgspec
 
-from ferryq import limits
+from ferryq import cells, limits
 from ferryq.errors import InvalidMessage
 
 Decode = Callable[[bytes], Any]
 RAW = (bytes, bytearray, memoryview)
+MASKED = b'"**********"'  # what pydantic writes in place of a secret
 SHALLOW = 2 * limits.NESTING  # bytes, which are too few to nest past the limit
 
 
 def _dump_model(value: Any) -> Any:
     if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
+        return _dump_pydantic(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, str):
@@ -25,6 +28,19 @@ def _dump_model(value: Any) -> Any:
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     raise TypeError(f"a {type(value).__name__} has no JSON form")
+
+
+def _dump_pydantic(model: Any) -> Any:
+    dump = methodcaller("model_dump", mode="json", by_alias=True, round_trip=True)
+    encoded = _encode(dumped := dump(model))
+    with suppress(ValueError):
+        again = model.model_validate_json(encoded)
+        if dump(again) == dumped and (MASKED not in encoded or again == model):
+            return dumped
+    raise TypeError(
+        f"this {type(model).__name__} would not be read back as it is, because of a secret, "
+        "an alias or a validator"
+    )
 
 
 def _load_model(model: Any, value: Any) -> Any:
@@ -67,10 +83,15 @@ def decoder(body_type: Any) -> Decode:
         return decode
     if body_type is bytes:
         return bytes
+    validate: Decode
     if hasattr(body_type, "model_validate_json"):
-        validate: Decode = body_type.model_validate_json
-        return validate
-    return msgspec.json.Decoder(body_type, strict=False, dec_hook=_load_model).decode
+        validate = body_type.model_validate_json
+    elif hasattr(body_type, "__pydantic_validator__"):  # pydantic's kind of dataclass
+        validate = body_type.__pydantic_validator__.validate_json
+    else:
+        validate = msgspec.json.Decoder(body_type, strict=False, dec_hook=_load_model).decode
+        validate = cells.accepted_by(validate, body_type)
+    return validate
 
 
 def too_large(role: str, size: int, limit: int) -> InvalidMessage:

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -78,7 +79,7 @@ class Registration:
             return Any
         if not isinstance(written, str):
             return written
-        module = getattr(inspect.unwrap(self.function), "__globals__", {})
+        module = _globals(self.function)
         holder = SimpleNamespace(__annotations__={"value": written})
         try:
             return get_type_hints(holder, module, dict(self.namespace))["value"]
@@ -88,6 +89,13 @@ class Registration:
             raise ConfigError(
                 f"cannot resolve the annotation {written!r} ({error}); import it at run time"
             ) from None
+
+
+def _globals(function: Any) -> dict[str, Any]:
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _globals(function.func)
+    return getattr(function, "__globals__", None) or getattr(function.__call__, "__globals__", {})
 
 
 def _body_type(annotation: Any) -> Any:

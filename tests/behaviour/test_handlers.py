@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
+from functools import partial
 from uuid import UUID
 
 import msgspec
@@ -207,3 +208,73 @@ def test_whatever_validation_raises_harms_no_other_message(app, form, seen):
     app.drain()
     assert seen == [0, 2]
     assert [letter.reason for letter in orders.dead_letters()] == ["the body is not valid: unlucky"]
+
+
+@dataclass
+class Cells:
+    count: int | None
+    weight: float
+    note: str | None
+    due: date | None
+
+
+@pydantic.dataclasses.dataclass
+class Positive:
+    count: int = pydantic.Field(gt=0)
+
+
+def handled_as(model, app, bodies):
+    orders, seen = app.queue("orders", attempts=1), []
+
+    def note(message: ferryq.Message[model]):
+        seen.append(message.body)
+
+    orders.handler()(note)
+    orders.send_many(bodies)
+    app.drain()
+    return seen
+
+
+def test_cells_are_read_as_a_spreadsheet_writes_them(app):
+    rows = [("007", ".5", "007", "2031-01-02"), ("", " +7", "", " ")]
+    rows += [("seven", "1", "", ""), ("", "", "", "")]
+    records = [dict(zip(Cells.__annotations__, row, strict=True)) for row in rows]
+    expected = [Cells(7, 0.5, "007", date(2031, 1, 2)), Cells(None, 7.0, "", None)]
+    assert handled_as(Cells, app, records) == expected
+
+
+def test_a_pydantic_dataclass_is_validated(app):
+    assert handled_as(Positive, app, [{"count": -1}, {}, Positive(2)]) == [Positive(2)]
+
+
+def test_a_model_arrives_as_it_was_sent_or_is_refused(app, orders):
+    class Login(pydantic.BaseModel):
+        password: pydantic.SecretStr
+
+    class Renamed(pydantic.BaseModel):
+        count: int = pydantic.Field(0, serialization_alias="n")
+
+    class Strict(pydantic.BaseModel, extra="forbid"):
+        count: int = pydantic.Field(alias="n")
+        double = pydantic.computed_field(property(lambda self: 2 * self.count), return_type=int)
+
+    for body in (Login(password="hunter2"), Renamed(count=5)):
+        with pytest.raises(ferryq.InvalidMessage, match="would not be read back") as refusal:
+            orders.send(body)
+        assert "hunter2" not in str(refusal.value)
+    assert handled_as(Strict, app, [Strict(n=2)]) == [Strict(n=2)]
+
+
+Typed = ferryq.Message[StructOrder]
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, partial], ids=["object", "partial"])
+def test_a_callable_objects_annotation_is_found_in_its_module(app, orders, seen, wrap):
+    class Note:
+        def __call__(self, message: "Typed"):
+            seen.append(message.body)
+
+    orders.handler()(wrap(Note()))
+    orders.send(AS_TEXT)
+    app.drain()
+    assert seen == [StructOrder(**FIELDS)]
