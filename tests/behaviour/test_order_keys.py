@@ -282,3 +282,20 @@ def test_a_key_orders_messages_of_both_forms(app, orders, note, seen):
     orders.send_many((Outgoing(n, kind=kind) for n, kind in enumerate(kinds)), order_key="a")
     app.drain(concurrency=4)
     assert seen == list(range(12))
+
+
+@pytest.mark.parametrize("delay", [None, 60])
+def test_a_redriven_message_goes_ahead_of_a_head_that_has_not_started(app, seen, advance, delay):
+    orders = app.queue("orders", attempts=1)
+    orders.handler()(lambda message: seen.append(message.body) or 1 / (len(seen) - 1))
+    orders.send(1, order_key="k")
+    app.drain()
+    orders.send(2, order_key="k", delay=delay)
+    orders.send(3, order_key="k")
+    orders.pause()
+    app.drain()
+    orders.retry_dead()
+    orders.resume()
+    advance(61)
+    app.drain()
+    assert seen == [1, 1, 2, 3]

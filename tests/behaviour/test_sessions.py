@@ -217,3 +217,11 @@ def test_rule_8_a_session_that_does_not_fit_starts_the_next_batch(app, orders, w
     for name in "abcd":
         send_session(orders, name, [f"{name}{n}" for n in range(9)])
     assert app.drain().commits == 4
+
+
+def test_a_session_may_have_the_id_of_one_of_its_messages(orders):
+    for _ in range(2):
+        with orders.session("cart", id="7") as cart:
+            for body, id in [("header", "7"), ("repeat", "7"), ("line", "7-1")]:
+                cart.send(body, id=id)
+    assert [letter.body for letter in orders.peek()] == ["header", "line"]

@@ -141,10 +141,35 @@ def test_a_name_is_a_topic_or_a_queue_but_not_both(app, orders, events):
 
 @pytest.mark.needs("topics")
 @pytest.mark.parametrize("delay", [None, 60])
-def test_a_queue_with_messages_cannot_become_a_topic(orders, another_app, delay):
-    orders.send("tea", delay=delay)
-    with pytest.raises(ferryq.ConfigError, match="is a queue with messages"):
-        another_app().topic("orders").subscriptions()
+def test_what_was_sent_before_a_topic_existed_can_be_routed(orders, another_app, delay, caplog):
+    orders.send("tea", delay=delay, id="early")
+    topic = another_app().topic("orders", unmatched="drop")
+    audit = topic.subscription("audit")
+    assert [letter.body for letter in topic.dead_letters()] == ["tea"]
+    assert "retry them" in caplog.text
+    assert topic.retry_dead() == 1
+    assert audit.find("early").state == ("delayed" if delay else "ready")
+
+
+def test_an_unmatched_message_keeps_its_priority_and_delay(events):
+    events.send("chosen", priority="normal", properties={"Priority": "High"}, delay=1000)
+    events.send("left open", properties={"vip": True})
+    late = events.subscription("late", priority_rules={"vip = TRUE": 7})
+    events.retry_dead()
+    assert [(it.body, it.priority) for it in late.peek(state="delayed")] == [("chosen", 0)]
+    assert [(it.body, it.priority) for it in late.peek()] == [("left open", 7)]
+
+
+@pytest.mark.parametrize("id", [None, "cart"])
+def test_the_unmatched_part_of_a_session_can_follow_the_rest(events, id):
+    some = events.subscription("some", "n < 1")
+    with events.session("cart", id=id) as cart:
+        for n in range(3):
+            cart.send(n, properties={"n": n})
+    for filter in ("n < 2", "n < 3"):
+        events.subscription("some", filter)
+        events.retry_dead()
+    assert (bodies(some), events.dead_letters()) == ([0, 1, 2], [])
 
 
 @pytest.mark.needs("topics")

@@ -1,5 +1,6 @@
 """What every process must agree on, and so is stored: rules, subscriptions, pauses, targets."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -35,6 +36,14 @@ class Declared(msgspec.Struct, omit_defaults=True, frozen=True):
     receipt_window: float = 7 * 24 * 3600.0
     provisioned: str = ""
 
+
+SENT_TOO_SOON = """
+    update ferryq_messages set state = 4, claim = null, expires_at = null,
+        reason = 'it was sent before the topic was declared'
+    where queue = :name
+"""
+
+log = logging.getLogger("ferryq")
 
 UNDECLARED = Declared()
 Change = Callable[[Declared], Declared | None]
@@ -148,7 +157,7 @@ def change(link: Link, changes: Mapping[str, Change]) -> None:
         for name, rewrite in changes.items():
             declared = rewrite(stored[name]) or UNDECLARED
             if declared.is_topic and not stored[name].is_topic:
-                _check_is_no_queue(link, name)
+                _become_topic(link, name)
             link.run("delete from ferryq_declarations where name = :name", name=name)
             if declared != UNDECLARED:
                 text = msgspec.json.encode(declared).decode()
@@ -156,16 +165,20 @@ def change(link: Link, changes: Mapping[str, Change]) -> None:
         link.rings.add(Ring("declarations"))
 
 
-def _check_is_no_queue(link: Link, name: str) -> None:
-    # One for each index that such a message could be in.
-    for held in ("state = 0", "state not in (0, 1)", "claim > -1"):
-        if link.rows(f"select 1 from ferryq_messages where queue = :q and {held} limit 1", q=name):
-            raise ConfigError(
-                f"{name!r} is a queue with messages in it, so it cannot become a topic; "
-                "empty it first, or give the topic another name"
-            )
+def _become_topic(link: Link, name: str) -> None:
+    """A sender that started first has taken the name for a queue's, and no handler will come."""
     if any(name in pool["queues"] for worker in workers.live(link) for pool in worker["pools"]):
         raise ConfigError(
             f"{name!r} is a queue that a worker serves, so it cannot become a topic; "
             "stop that worker first, or give the topic another name"
         )
+    # One for each index that such a message could be in.
+    places = ("state = 0", "state not in (0, 1) and state <> 4", "claim > -1")
+    if count := sum(link.run(f"{SENT_TOO_SOON} and {place}", name=name) for place in places):
+        log.warning(
+            "%s: %d messages that were sent before it became a topic are its dead letters; "
+            "retry them to route them",
+            name,
+            count,
+        )
+    link.run("delete from ferryq_turns where queue = :name", name=name)

@@ -59,7 +59,7 @@ def redrive(link: Link, declarations: Declarations, queue: str, ids: Iterable[st
             count += _route_again(link, declarations, queue, seqs)
             continue
         rows = link.rows(REDRIVE, seqs=seqs, now=link.database.now())
-        order_keys.touch(link, [(queue, key) for _, _, key, _ in rows])
+        order_keys.line_up_again(link, queue, list({key for _, _, key, _ in rows if key}))
         for parts, priority, _, extras in rows:
             link.rings.add(Ring("ready", queue, priority))
             replies.forget(link, Extras.salvage(extras).reply_to)
@@ -76,14 +76,16 @@ def _route_again(link: Link, declarations: Declarations, topic: str, seqs: list[
     forget = "delete from ferryq_ids where queue = :topic and id in :ids"
     link.run(forget, topic=topic, ids=[m.id for row in rows for m in (row, *row.members())])
     keeping = {topic: replace(declarations[topic], unmatched="dead_letter")}
+    now = link.database.now()
     drafts = [
         # Normal is also what a message has when nothing chose its priority.
         Draft(
             row.body,
-            row.priority or None,
+            row.priority if row.priority or Extras.salvage(row.extras).prioritized else None,
             row.kind,
             row.extras,
             row.id,
+            delay=max(0, row.ready_at - now) or None,
             tenant=row.tenant or None,
             order_key=row.order_key,
             parts=row.parts,

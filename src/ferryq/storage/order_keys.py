@@ -33,6 +33,7 @@ FREE = """
     update ferryq_messages set state = case when ready_at > :now then 2 else 0 end
     where seq in :seqs and state + 0 = 3 returning state, priority
 """
+BLOCK = "update ferryq_messages set state = 3 where seq in :seqs and state + 0 in (0, 2)"
 NEXT_OF_EACH = f"""
     select (
         select string_agg(cast(seq as text), ',')
@@ -64,6 +65,14 @@ def touch(link: Link, keys: Iterable[tuple[str, str | None]]) -> None:
         sql = "insert into ferryq_turns (queue, order_key) select :queue, value from each(:keys) k"
         link.run(sql, queue=queue, keys=touched)
         link.rings.add(Ring("waiting", queue))
+
+
+def line_up_again(link: Link, queue: str, keys: list[str]) -> None:
+    """An earlier message of each key is back, and goes ahead of one that has not been claimed."""
+    if keys:
+        firsts = [seq for (seq,) in link.rows(FIRST_OF_EACH, queue=queue, keys=keys) if seq]
+        link.run(BLOCK, seqs=firsts)
+        touch(link, [(queue, key) for key in keys])
 
 
 def admit(link: Link, queue: str) -> bool:

@@ -26,7 +26,10 @@ def destinations(declarations: Declarations, topic: str, draft: Draft) -> list[t
     for part in unpack_parts(draft.body):
         for queue in queues(part):
             sessions[queue].append(part)
-    return [(queue, with_parts(draft, parts)) for queue, parts in sessions.items()]
+    copies = {queue: with_parts(draft, parts) for queue, parts in sessions.items()}
+    if topic in copies and len(copies) > 1:  # or its redrive would pass for a repeat of the rest
+        copies[topic].id = next(new_ids())
+    return list(copies.items())
 
 
 def with_parts(session: Draft, parts: list[Part]) -> Draft:

@@ -26,6 +26,8 @@ class Extras(Struct, omit_defaults=True):
     reply_kept_for: float | None = None
     progress: Raw = Raw()
     trace: dict[str, str] = {}
+    prioritized: bool = False
+    """Of a message that no subscription matched: its sender chose its priority, though normal."""
 
     def packed(self) -> bytes | None:
         packed = _encode(self)

@@ -114,11 +114,14 @@ def without_repeats(
 
     fresh = []
     for copy in copies:
-        if not is_first(copy.queue, originals[copy.source].id):
+        if not is_first(copy.queue, id := originals[copy.source].id):
             continue
         if not copy.draft.parts:
             fresh.append(copy)
-        elif parts := [p for p in unpack_parts(copy.draft.body) if is_first(copy.queue, p.id)]:
+            continue
+        parts = unpack_parts(copy.draft.body)
+        namesake = next((part for part in parts if part.id == id), None)  # checked with its session
+        if parts := [part for part in parts if part is namesake or is_first(copy.queue, part.id)]:
             fresh.append(copy._replace(draft=routing.with_parts(copy.draft, parts)))
     return fresh
 
@@ -167,9 +170,15 @@ def _keep_unmatched(
 ) -> None:
     if drafts:
         now = link.database.now()
-        shared = {"sent_at": now, "ready_at": now, "state": State.DEAD.value, "reason": UNMATCHED}
-        link.insert_many(shared, _columns(declarations, [topic] * len(drafts), drafts))
+        shared = {"sent_at": now, "state": State.DEAD.value, "reason": UNMATCHED}
+        kept = [_marked(draft) if draft.priority == 0 else draft for draft in drafts]
+        columns = _columns(declarations, [topic] * len(kept), kept)
+        link.insert_many(shared, columns | {"ready_at": [now + (d.delay or 0) for d in kept]})
         _refuse_requests(link, drafts)
+
+
+def _marked(draft: Draft) -> Draft:
+    return replace(draft, extras=replace(Extras.unpack(draft.extras), prioritized=True).packed())
 
 
 def _refuse_requests(link: Link, drafts: list[Draft]) -> None:
