@@ -35,7 +35,8 @@ def _dump_pydantic(model: Any) -> Any:
     encoded = _encode(dumped := dump(model))
     with suppress(ValueError):
         again = model.model_validate_json(encoded)
-        if dump(again) == dumped and (MASKED not in encoded or again == model):
+        # Private and excluded fields may differ, as they were never meant to travel.
+        if again == model or (dump(again) == dumped and MASKED not in encoded):
             return dumped
     raise TypeError(
         f"this {type(model).__name__} would not be read back as it is, because of a secret, "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from math import isfinite
 from typing import Any
 
@@ -10,6 +11,7 @@ import msgspec
 
 def accepted_by(decode: Callable[[bytes], Any], body_type: Any) -> Callable[[bytes], Any]:
     """`decode`, but also of numbers like "007" or " .5", and of empty cells in optional fields."""
+    fields = cache(lambda: getattr(msgspec.inspect.type_info(body_type), "fields", ()))
 
     def decode_leniently(body: bytes) -> Any:
         try:
@@ -17,7 +19,7 @@ def accepted_by(decode: Callable[[bytes], Any], body_type: Any) -> Callable[[byt
         except msgspec.ValidationError:
             if not isinstance(record := msgspec.json.decode(body), dict):
                 raise
-        for field in getattr(msgspec.inspect.type_info(body_type), "fields", ()):
+        for field in fields():
             if isinstance(cell := record.get(field.encode_name), str):
                 record[field.encode_name] = _value(cell, field.type)
         return decode(msgspec.json.encode(record))

@@ -60,6 +60,7 @@ def bodies(content, name="stdin", **options):
         "Orders, March;\nitem;price\ntea;02\ncafé;1,5\n",
         'Orders,\nMarch,\n,\nitem,price\ntea,02\ncafé,"1,5"\n',
         'Orders,2027-03-01\n,\nitem,price\ntea,02\ncafé,"1,5"\n',
+        "Orders\nNorth\nMarch\nitem;price\ntea;02\ncafé;1,5\n",
         " item ; price ;;\ntea;02;;\ncafé;1,5\n",
         'item, price\ntea, 02\ncafé, "1,5"\n',
     ],

@@ -74,18 +74,26 @@ def _header_index(rows: list[_Row], expect_field: str | None) -> int:
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
         if _names(row, expect_field) and (fullest == 1 or row.filled > fullest or row.follows_gap):
             return index
-        # The commas of a sentence make it look as full as a header.
-        under_prose = row.follows_gap and all(map(_is_spaced, rows[:index])) and not _is_spaced(row)
-        under_date = row.follows_gap and any(DATE.fullmatch(cell) for cell in rows[0].cells[-1:])
-        set_apart = (under_prose or (under_date and index == 1)) and _all_words(row)
-        if fullest and (row.filled > fullest or set_apart):
-            # Many bare lines with no gap after them are more likely a single column.
-            is_column = index > MAX_BARE_TITLES and all(len(it.cells) == 1 for it in rows[:index])
-            under_titles = (fullest == 1 and not is_column) or row.follows_gap
+        above = rows[:index]
+        if above and (row.filled > fullest or _is_set_apart(row, above)):
+            under_titles = row.follows_gap or (fullest == 1 and not _is_column(above, rows[index:]))
             if under_titles and _reads_as_header(row) and _agreement(rows[index:]) >= 0.5:
                 return index
         fullest = max(fullest, row.filled)
     return 0
+
+
+def _is_set_apart(row: _Row, above: list[_Row]) -> bool:
+    """The commas of a sentence, or a date beside it, make a title look as full as a header."""
+    under_prose = all(map(_is_spaced, above)) and not _is_spaced(row)
+    under_date = len(above) == 1 and bool(DATE.fullmatch(above[0].cells[-1]))
+    return row.follows_gap and _all_words(row) and (under_prose or under_date)
+
+
+def _is_column(above: list[_Row], below: list[_Row]) -> bool:
+    """Many bare lines, and then only words: a list of names, some of which have a comma."""
+    are_bare = len(above) > MAX_BARE_TITLES and all(len(row.cells) == 1 for row in above)
+    return are_bare and all(map(_all_words, below))
 
 
 def _reads_as_header(row: _Row) -> bool:

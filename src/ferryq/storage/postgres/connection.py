@@ -15,6 +15,7 @@ from ferryq.storage.postgres.repeats import Cursor, Repeats
 
 IDLE, HEALTHY = TransactionStatus.IDLE.value, TransactionStatus.INTRANS.value
 WROTE = ExecStatus.COMMAND_OK.value
+# Checking which statements are still prepared takes a round trip, which a short streak wastes.
 WORTH_A_CHECK, CHECKED = 4, float("inf")
 MOST_SPARE_CURSORS = 32
 _wait = psycopg.Connection.wait
