@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ferryq.storage import settlement
+from ferryq.storage.link import Busy, Trouble
 from ferryq.worker.batch import Batch
 from tests.chaos import harness
 from tests.chaos.ledger import Settings
@@ -31,10 +32,22 @@ def freeze_one_worker_before_a_batch(database, marker, *, check_claims):
         if batch.feed.name == "transfers":
             with suppress(FileExistsError):
                 marker.touch(exist_ok=False)
-                batch._yields = False  # Once resumed, it might make way for more urgent work.
                 while databases.execute(database, held, [first.claim]):
                     signal.raise_signal(signal.SIGSTOP)
-        run(batch)
+                return run_to_the_end(batch)
+        return run(batch)
+
+    def run_to_the_end(batch):
+        """Left to itself it might give way to urgent work, a stop or another batch's locks."""
+        batch._closes_before = lambda _: False
+        while True:
+            try:
+                return run(batch)
+            except Exception as error:
+                if not (isinstance(error, Busy) or batch.link.blame(error) is Trouble.CONFLICT):
+                    raise
+                batch.link.rollback()
+                batch.handled.clear()
 
     Batch.run = freeze_then_run
     if not check_claims:
