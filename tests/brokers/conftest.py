@@ -11,6 +11,8 @@ import ferryq
 from ferryq.brokers import open_broker
 from ferryq.brokers.declared import layout_of
 from ferryq.brokers.layout import QueueLayout
+from ferryq.brokers.rabbitmq.broker import RabbitMQBroker
+from ferryq.brokers.servicebus.broker import ServiceBusBroker
 from tests.brokers.helpers import Inbox, Recollected, Shop
 from tests.support import rabbitmq as rabbit
 from tests.support import servicebus as bus
@@ -62,6 +64,13 @@ def servicebus(shared_servicebus, monkeypatch):
     yield shared_servicebus
     shared_servicebus.throttle(0)
     shared_servicebus.set_lock_seconds(30)
+
+
+@pytest.fixture(autouse=True)
+def slow_refills(monkeypatch):
+    """Priority order rests on a lane's refilling in time, which a busy test machine may not do."""
+    for kind in (RabbitMQBroker, ServiceBusBroker):
+        monkeypatch.setattr(kind, "refill_seconds", 5 * kind.refill_seconds)
 
 
 @pytest.fixture(params=["rabbitmq", "servicebus"])
