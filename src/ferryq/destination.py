@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 from ferryq import config, hooks, limits, stats
 from ferryq.errors import ConfigError, InvalidMessage
 from ferryq.letters import Letter, letters
-from ferryq.outgoing import SendOptions, all_drafted, drafted, with_extras, with_options
+from ferryq.outgoing import SendOptions, all_drafted, drafted, with_options
 from ferryq.session import Session
 from ferryq.stats import Stats
 from ferryq.storage import browsing, editing
-from ferryq.storage.rows import Draft, State
+from ferryq.storage.rows import Draft, State, with_extras
 from ferryq.storage.spool import Spool
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from ferryq import bodies, config, limits
 from ferryq.durations import Duration, seconds
 from ferryq.errors import InvalidMessage
 from ferryq.policy.priority import ALL, Priority, level
-from ferryq.storage.rows import Draft, Extras
+from ferryq.storage.rows import Draft, with_extras
 
 
 class SendOptions(TypedDict, total=False):
@@ -89,11 +89,6 @@ def drafted(body: Any, options: Mapping[str, Any], shared: Draft = BLANK) -> Dra
     if options:
         with_options(draft, options)
     return with_extras(draft, raw=True) if is_raw else draft
-
-
-def with_extras(draft: Draft, **extras: Any) -> Draft:
-    draft.extras = replace(Extras.unpack(draft.extras), **extras).packed()
-    return draft
 
 
 def all_drafted(items: Iterable[Any], shared: Draft) -> Iterator[Draft]:

@@ -32,6 +32,11 @@ def ctrl_c_on_entering(*calls, once=lambda: True):
         sys.setprofile(None)
 
 
+async def serve(app):
+    async with app.worker():
+        await asyncio.Event().wait()
+
+
 def test_a_worker_that_is_interrupted_as_it_starts_is_stopped(app, orders, note, seen, sql):
     orders.transacted()(note)
     orders.send("tea")
@@ -49,12 +54,8 @@ def test_a_worker_that_is_cancelled_as_it_starts_is_stopped(app, orders, note, s
     orders.handler()(note)
     orders.send("tea")
 
-    async def serve():
-        async with app.worker():
-            await asyncio.Event().wait()
-
     async def cancel_at_once():
-        serving = asyncio.create_task(serve())
+        serving = asyncio.create_task(serve(app))
         await asyncio.sleep(0)
         serving.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -69,13 +70,9 @@ def test_a_worker_is_stopped_though_every_await_is_cancelled(app, orders, note, 
     orders.handler()(note)
     orders.send("tea")
 
-    async def serve():
-        async with app.worker():
-            await asyncio.Event().wait()
-
     async def cancel_as_anyio_does():
         asyncio.get_running_loop().set_default_executor(threads := ThreadPoolExecutor(1))
-        serving = asyncio.create_task(serve())
+        serving = asyncio.create_task(serve(app))
         await asyncio.sleep(0)
         while at_work and not seen:
             await asyncio.sleep(0.01)

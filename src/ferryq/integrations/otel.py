@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from ferryq import App, Message, Retry
 from ferryq.errors import needing_extra
-from ferryq.outgoing import with_extras
-from ferryq.storage.rows import Draft, Extras
+from ferryq.storage.rows import Draft, Extras, with_extras
 from ferryq.worker.handlers import Around, Form, Handler, ScopeMaker
 
 with needing_extra("otel"):

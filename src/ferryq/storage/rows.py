@@ -142,6 +142,12 @@ pack_parts = msgspec.msgpack.Encoder().encode
 unpack_parts = msgspec.msgpack.Decoder(list[Part]).decode
 
 
+def with_extras(draft: Draft, **extras: Any) -> Draft:
+    """Change `draft` in place."""
+    draft.extras = msgspec.structs.replace(Extras.unpack(draft.extras), **extras).packed()
+    return draft
+
+
 def derived_id(sent_at: float, seq: int) -> str:
     """An id that needs no index: it holds its row's key, and the time tells reuses apart."""
     return f"{int(sent_at * 1e6):014x}-{seq:x}"

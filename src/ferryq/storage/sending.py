@@ -11,7 +11,7 @@ from ferryq.storage import duplicates, order_keys, replies, routing
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
 from ferryq.storage.rings import Ring
-from ferryq.storage.rows import Draft, Extras, State, derived_id, unpack_parts
+from ferryq.storage.rows import Draft, Extras, State, derived_id, unpack_parts, with_extras
 
 UNMATCHED = "no subscription matched"
 AS_GIVEN = ("kind", "extras", "id", "order_key", "parts")
@@ -171,14 +171,10 @@ def _keep_unmatched(
     if drafts:
         now = link.database.now()
         shared = {"sent_at": now, "state": State.DEAD.value, "reason": UNMATCHED}
-        kept = [_marked(draft) if draft.priority == 0 else draft for draft in drafts]
+        kept = [with_extras(replace(d), prioritized=True) if d.priority == 0 else d for d in drafts]
         columns = _columns(declarations, [topic] * len(kept), kept)
         link.insert_many(shared, columns | {"ready_at": [now + (d.delay or 0) for d in kept]})
         _refuse_requests(link, drafts)
-
-
-def _marked(draft: Draft) -> Draft:
-    return replace(draft, extras=replace(Extras.unpack(draft.extras), prioritized=True).packed())
 
 
 def _refuse_requests(link: Link, drafts: list[Draft]) -> None:

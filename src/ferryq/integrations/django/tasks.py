@@ -22,9 +22,9 @@ from ferryq.integrations.django.api import (
     task_backends,
 )
 from ferryq.integrations.django.results import Attempts, Call, Record
-from ferryq.outgoing import drafted, with_extras
+from ferryq.outgoing import drafted
 from ferryq.storage import browsing, replies
-from ferryq.storage.rows import JSON_REPLY, Extras, State
+from ferryq.storage.rows import JSON_REPLY, Extras, State, with_extras
 
 KIND = "django.task"
 # Django's own backends do not retry, so a task may not be safe to repeat.

@@ -34,7 +34,8 @@ class Connection(psycopg.Connection[Any]):
         super().__init__(*args, **options)
         self.lent = self.tampered = False
         self.spare_cursors: dict[str, Cursor] = {}
-        self._repeats = Repeats(Direct(self))
+        self.direct = Direct(self)
+        self._repeats = Repeats(self.direct)
         self._streak = 0.0
         """Statements in a row that had parameters, and so cannot have deallocated any."""
 

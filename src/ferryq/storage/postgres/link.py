@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import repeat, starmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import psycopg
@@ -243,7 +243,7 @@ class PostgresLink(Link):
 
     @cached_property
     def _direct(self) -> Direct:
-        return Direct(self.connection)
+        return cast(Connection, self.connection).direct  # never asked of a borrowed one
 
     def close(self) -> None:
         psycopg.Connection.close(self.connection)
