@@ -1,6 +1,7 @@
 """Whatever a handler does, and whatever is stored, there is an outcome and the queue moves on."""
 
 import asyncio
+import faulthandler
 import threading
 import time
 from contextlib import suppress
@@ -23,6 +24,13 @@ def stall_in_python(tx, released):
 
 def stall_in_sql(tx, released):
     tx.execute("select pg_sleep(600)" if hasattr(tx, "pgconn") else ENDLESS_QUERY).fetchall()
+
+
+def stall_in_an_iterator(tx, released):
+    rows = ([-2] for _ in range(2) if released.wait(60))
+    tx.cursor().executemany(
+        f"insert into done values ({'%s' if hasattr(tx, 'pgconn') else '?'})", rows
+    )
 
 
 def stall_in_copy(tx, released):
@@ -64,9 +72,38 @@ def check_timeout(scene, stall):
     assert scene.sql("select turns from contested") == [(3,)]
 
 
-@pytest.mark.parametrize("stall", [stall_in_python, stall_in_sql])
+@pytest.mark.parametrize("stall", [stall_in_python, stall_in_sql, stall_in_an_iterator])
 def test_a_timeout_rolls_back_charges_and_frees_the_slot(scene, stall):
     check_timeout(scene, stall)
+
+
+def time_out_in_mid_statement(stage):
+    faulthandler.dump_traceback_later(50, exit=True)  # a deadlock would hold the GIL
+    app = ferryq.App(stage.database)
+    queue = app.queue("jobs", attempts=1)
+    doings = [
+        lambda tx: stage.write(tx, 1),
+        lambda tx: list(tx.execute("select * from done")),
+        lambda tx: tx.cursor().execute("select * from done").fetchall(),
+        lambda tx: queue.send(0, id="again"),
+    ]
+
+    @queue.transacted(batch=1, timeout=0.02)
+    def keep_busy(message, tx):
+        while True:
+            doings[message.body % len(doings)](tx)
+
+    with app.transaction() as tx:
+        tx.executemany("insert into done values (?)", [[0]] * 1000)
+    queue.send_many(range(80))
+    app.drain()
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_timeout_does_not_deadlock_with_a_handler_that_is_using_sqlite(scene):
+    assert scene.start(time_out_in_mid_statement).wait() == 0
+    assert len(scene.queue.dead_letters()) == 80
+    assert scene.done == [0] * 1000
 
 
 def test_a_timeout_ends_a_stalled_copy(postgres_scene):

@@ -2,12 +2,17 @@
 
 An authorizer refuses BEGIN, COMMIT and ROLLBACK however they are issued. SQLite can still roll back
 by itself (`INSERT OR ROLLBACK`), so each statement also checks that the transaction is open.
+
+A timeout rolls back from another thread. Two threads in one connection can deadlock the process,
+as sqlite3 waits for SQLite's mutex with the GIL held while a callback does the reverse. So every
+call into SQLite holds the guard's `turn`.
 """
 
 import re
 import sqlite3
 import threading
 import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Self
 
 from ferryq.storage.link import ended_by_user
@@ -24,6 +29,7 @@ class Guard:
 
     def __init__(self) -> None:
         self.lent = self.tampered = self.abandoned = False
+        self.turn = threading.RLock()
 
     def authorize(self, action: int, *_: str | None) -> int:
         if action == sqlite3.SQLITE_TRANSACTION and self.lent:
@@ -34,23 +40,54 @@ class Guard:
     def should_interrupt(self) -> bool:
         return self.abandoned and self.lent
 
+    def out_of_turn(self, rows: Iterable[Any]) -> Iterator[Any]:
+        """For a statement that draws on a handler's iterator, which may never answer."""
+        rows = iter(rows)
+        while True:
+            try:
+                self.turn.release()
+                row = next(rows)
+            except StopIteration:
+                return
+            finally:
+                self.turn.acquire()
+            yield row
+
+
+def _in_turn(fetch: Callable[..., Any]) -> Callable[..., Any]:
+    def fetch_in_turn(cursor: "Cursor", *args: Any, **options: Any) -> Any:
+        with cursor.connection.guard.turn:
+            return fetch(cursor, *args, **options)
+
+    return fetch_in_turn
+
 
 class Cursor(sqlite3.Cursor):
     connection: "Connection"
 
+    __next__ = _in_turn(sqlite3.Cursor.__next__)
+    fetchone = _in_turn(sqlite3.Cursor.fetchone)
+    fetchmany = _in_turn(sqlite3.Cursor.fetchmany)
+    fetchall = _in_turn(sqlite3.Cursor.fetchall)
+
     def execute(self, sql: str, parameters: Any = (), /) -> Self:
         connection = self.connection
-        if not connection.in_transaction:
-            connection.refuse("the transaction has ended")
-        _execute(self, sql, parameters)
+        with connection.guard.turn:
+            if not connection.in_transaction:
+                connection.refuse("the transaction has ended")
+            _execute(self, sql, parameters)
         if self.description:
             connection.note_reader(self)
         return self
 
     def executemany(self, sql: str, parameters: Any, /) -> Self:
-        if not self.connection.in_transaction:
-            self.connection.refuse("the transaction has ended")
-        _executemany(self, sql, parameters)
+        connection = self.connection
+        if type(parameters) is not list:
+            parameters = connection.guard.out_of_turn(parameters)
+        with connection.guard.turn:
+            if not connection.in_transaction:
+                connection.refuse("the transaction has ended")
+            _executemany(self, sql, parameters)
         return self
 
     def executescript(self, script: str, /) -> NoReturn:
@@ -91,9 +128,10 @@ class Connection(sqlite3.Connection):
 
     def execute(self, sql: str, parameters: Any = (), /) -> Cursor:
         # As Cursor.execute, without its second call: handlers come here for every message.
-        if not self.in_transaction:
-            self.refuse("the transaction has ended")
-        cursor: Cursor = _execute(_cursor(self, Cursor), sql, parameters)
+        with self.guard.turn:
+            if not self.in_transaction:
+                self.refuse("the transaction has ended")
+            cursor: Cursor = _execute(_cursor(self, Cursor), sql, parameters)
         if cursor.description:
             self.note_reader(cursor)
         return cursor

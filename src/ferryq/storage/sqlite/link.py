@@ -77,12 +77,13 @@ class SqliteLink(Link):
         self._held_since: float | None = None
 
     def execute(self, sql: str, params: Any = (), *, many: bool = False) -> sqlite3.Cursor:
-        if self._guard.lent:
-            self.verify()
         # A plain cursor, whatever row factory the connection's user has chosen.
         cursor = sqlite3.Cursor(self.connection)
         try:
-            return cursor.executemany(sql, params) if many else cursor.execute(sql, params)
+            with self._guard.turn:
+                if self._guard.lent:
+                    self.verify()
+                return cursor.executemany(sql, params) if many else cursor.execute(sql, params)
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
@@ -105,7 +106,8 @@ class SqliteLink(Link):
     def rows(self, sql: str, /, **params: Any) -> list[Any]:
         users, self.connection.text_factory = self.connection.text_factory, str
         try:
-            return self._portable(sql, params).fetchall()
+            with self._guard.turn:
+                return self._portable(sql, params).fetchall()
         finally:
             self.connection.text_factory = users
 
@@ -216,8 +218,8 @@ class SqliteLink(Link):
         guard = self._guard
         self.abandoned = guard.abandoned = guard.tampered = True
         cursor = sqlite3.Cursor(self.connection)
-        with suppress(sqlite3.Error):
-            # First, so that a statement which slips in after the rollback cannot autocommit.
+        with guard.turn, suppress(sqlite3.Error):
+            # First, so that no statement on a cursor of another class can autocommit.
             cursor.execute("pragma query_only = on")
             sqlite3.Connection.set_authorizer(self.connection, None)
             cursor.execute(ROLLBACK)
