@@ -141,3 +141,10 @@ def test_an_auto_batch_closes_in_time_when_its_messages_turn_slow():
     batching = grown_by_quick_messages(tightest_target=2)
     calm = {"stopping": False, "overtaken": False, "writer_waiting": False}
     assert [batching.closes_early(after, **calm) for after in (0.19, 0.21)] == [None, Closed.TIME]
+
+
+def test_one_of_the_singles_is_not_reported_as_a_full_batch():
+    batching = Batching(Rules(batch=3))
+    assert batching.closes_at_end(3, 3, plain_next=False) is Closed.FULL
+    batching.aborted("abc", Abort.ERROR, 1, now=0, replay=False)
+    assert batching.closes_at_end(1, batching.limit, plain_next=False) is Closed.SINGLE

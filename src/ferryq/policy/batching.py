@@ -23,6 +23,7 @@ class Closed(StrEnum):
     """Why a batch committed."""
 
     FULL = auto()
+    SINGLE = auto()
     TIME = auto()
     PLAIN_NEXT = auto()
     NOTHING_READY = auto()
@@ -123,9 +124,10 @@ class Batching:
             return Closed.TIME
         return Closed.WRITER if writer_waiting else None
 
-    @staticmethod
-    def closes_at_end(held: int, limit: int, *, plain_next: bool) -> Closed:
-        """Rule 2, for a batch that ran all that it was given."""
+    def closes_at_end(self, held: int, limit: int, *, plain_next: bool) -> Closed:
+        """Rules 2 and 3, for a batch that ran all that it was given."""
+        if self.singles_left and limit == 1:
+            return Closed.SINGLE
         if held >= limit:
             return Closed.FULL
         return Closed.PLAIN_NEXT if plain_next else Closed.NOTHING_READY
