@@ -1,7 +1,10 @@
 """Related messages, sent as one unit."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
+
+from msgspec.structs import replace
 
 from ferryq import limits
 from ferryq.errors import InvalidMessage
@@ -48,4 +51,13 @@ class Session:
     def __exit__(self, error_type: object, *_: object) -> None:
         parts, self._parts = self._parts, None
         if parts and error_type is None:
-            self.id = self._send(with_parts(self._draft, parts))
+            draft = replace(self._draft, id=self._draft.id or _id_from(parts))
+            self.id = self._send(with_parts(draft, parts))
+
+
+def _id_from(parts: list[Part]) -> str | None:
+    """Storage finds a session by its own id alone, so a repeat must come to the same one."""
+    ids = [part.id for part in parts if part.id]
+    if len(ids) < len(parts):
+        return None
+    return hashlib.sha256("\0".join(sorted(ids)).encode()).hexdigest()[:32]

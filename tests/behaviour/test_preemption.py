@@ -181,3 +181,40 @@ def test_a_transacted_handler_cannot_checkpoint(app):
     orders.send("tea")
     app.drain()
     assert ferryq.TransactionError.__name__ in orders.dead_letters()[0].reason
+
+
+def test_a_checkpoint_inside_a_transaction_keeps_its_slot(app, orders, ledger, seen):
+    orders.handler("urgent")(lambda message: seen.append("urgent"))
+
+    @orders.handler("long")
+    def long(message):
+        orders.send(None, kind="urgent", priority="high")
+        with app.transaction() as tx:
+            for step in range(20):
+                ledger.write(tx, step)
+                message.checkpoint()
+                time.sleep(0.005)
+        seen.append("long")
+
+    orders.send(None, kind="long")
+    with app.worker(concurrency=1):
+        wait_until(lambda: len(seen) == 2)
+    assert seen == ["long", "urgent"]
+
+
+def test_under_weights_a_slot_is_lent_for_one_share(app, orders, seen):
+    @orders.handler()
+    def work(message):
+        if message.body == "long":
+            orders.send_many(["urgent"] * 300, priority="high")
+        while message.body == "long" and not seen:
+            message.checkpoint()
+            time.sleep(0.001)
+        seen.append(message.body)
+        time.sleep(0.002)
+
+    orders.send("long", priority="low")
+    app.pool("fair", queues=[orders], weights={"high": 9, "low": 1}, concurrency=1)
+    with app.worker():
+        wait_until(lambda: "long" in seen)
+    assert 1 <= seen.index("long") < 100

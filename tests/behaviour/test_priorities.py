@@ -138,19 +138,55 @@ def share(name, seen):
     return seen.count(name) / len(seen)
 
 
-@pytest.mark.parametrize("weighed", ["bands", "queues"])
+WEIGHED = {
+    "bands": ("aa", {"high": 9, "low": 1}),
+    "queues": ("ab", {"a": 9, "b": 1}),
+    "bands of two queues": ("ab", {"high": 9, "low": 1}),
+}
+
+
+def weighted_backlog(app, form, handler, weighed):
+    names, weights = WEIGHED[weighed]
+    app.queue(names[0]).send_many(["high"] * 2000, priority=5)
+    app.queue(names[1]).send_many(["low"] * 600, priority=-5)
+    for name in set(names):
+        getattr(app.queue(name), form)()(handler)
+    app.pool("fair", queues=sorted(set(names)), weights=weights, concurrency=2)
+
+
+@pytest.mark.parametrize("weighed", WEIGHED)
 def test_weights_share_a_backlog_and_lend_what_is_unused(app, form, note, seen, weighed):
-    names = {"high": "high", "low": "low"} if weighed == "bands" else {"high": "a", "low": "b"}
-    queues = {band: app.queue("orders" if weighed == "bands" else names[band]) for band in names}
-    for queue in set(queues.values()):
-        getattr(queue, form)()(note)
-    queues["high"].send_many(["high"] * 2000, priority=5)
-    queues["low"].send_many(["low"] * 600, priority=-5)
-    weights = {names["high"]: 9, names["low"]: 1}
-    app.pool("fair", queues=list(dict.fromkeys(queues.values())), weights=weights, concurrency=2)
+    weighted_backlog(app, form, note, weighed)
     with app.worker():
         wait_until(lambda: len(seen) == 2600, timeout=60)
     assert share("low", seen[:2000]) == pytest.approx(0.1, rel=0.1)
+
+
+@pytest.mark.parametrize("weighed", WEIGHED)
+def test_checkpoints_keep_the_weights(app, note, seen, weighed):
+    weighted_backlog(
+        app, "handler", lambda m: (time.sleep(0.0005), m.checkpoint(), note(m)), weighed
+    )
+    with app.worker():
+        wait_until(lambda: len(seen) >= 1500, timeout=60)
+    assert share("low", seen[:1500]) == pytest.approx(0.1, rel=0.2)
+
+
+@pytest.mark.needs("order_key", "session")
+def test_weighted_work_that_is_held_does_not_overtake_itself(app, orders, seen, note):
+    def send_cart(key):
+        with orders.session("cart", order_key=key, priority="high") as cart:
+            for _ in range(12):
+                cart.send("high")
+
+    orders.transacted()(lambda message, tx: (note(message), time.sleep(0.002)))
+    orders.send_many((Outgoing("low", order_key=str(n % 3)) for n in range(300)), priority="low")
+    app.pool("fair", queues=[orders], weights={"high": 9, "low": 1}, concurrency=1)
+    with app.worker():
+        for n in range(12):
+            send_cart(f"customer {n}")
+            time.sleep(0.005 * (n % 4) ** 2)
+        wait_until(lambda: len(seen) == 300 + 12 * 12)
 
 
 @pytest.mark.parametrize("batch", [1, 7])

@@ -1,5 +1,6 @@
 """Rule 8: a session is sent, handled, retried and dead-lettered as one."""
 
+import threading
 import time
 from collections import defaultdict
 
@@ -225,3 +226,32 @@ def test_a_session_may_have_the_id_of_one_of_its_messages(orders):
             for body, id in [("header", "7"), ("repeat", "7"), ("line", "7-1")]:
                 cart.send(body, id=id)
     assert [letter.body for letter in orders.peek()] == ["header", "line"]
+
+
+def test_each_message_of_a_plain_session_has_its_own_timeout(app, seen):
+    orders, released = app.queue("orders", attempts=1), threading.Event()
+    orders.handler("quick", timeout=600)(lambda message: seen.append(message.body))
+    orders.handler("stuck", timeout=0.1)(lambda message: released.wait(20))
+    with orders.session("cart") as cart:
+        cart.send("before", kind="quick")
+        cart.send(None, kind="stuck")
+        cart.send("after", kind="quick")
+    assert app.drain().dead == 3
+    released.set()
+    time.sleep(0.1)
+    assert seen == ["before"]
+
+
+def test_a_session_in_the_queue_is_a_duplicate_past_the_window(app, orders, note, seen, advance):
+    orders.transacted()(note)
+    ids = set()
+    for _ in range(2):
+        with orders.session("cart") as cart:
+            cart.send("tea", id="line-1")
+            cart.send("cake", id="line-2")
+        ids.add(cart.id)
+        advance(601)
+    [id] = ids
+    assert orders.reprioritize(id, "high")
+    app.drain()
+    assert seen == ["tea", "cake"]

@@ -69,3 +69,43 @@ def test_a_pool_grows_while_its_handlers_keep_finishing(app, orders):
     orders.send_many(range(2000))
     with app.worker(concurrency=(1, 4)):
         wait_until(grown.is_set)
+
+
+@pytest.fixture
+def concurrent_batches(app, orders, seen):
+    orders.transacted(concurrent=True)(lambda m, tx: (seen.append(m.body), time.sleep(0.05)))
+    orders.send_many(["low"] * 2000, priority="low")
+    with app.worker(concurrency=3):
+        wait_until(lambda: len(seen) > 6)
+        yield
+
+
+@pytest.mark.usefixtures("concurrent_batches")
+def test_concurrent_batches_make_way(orders, seen):
+    for n in range(20):
+        time.sleep(0.03)
+        orders.send(n, priority="high")
+        before = len(seen)
+        wait_until(lambda n=n: n in seen)
+        assert seen.index(n) - before < 100
+
+
+@pytest.mark.usefixtures("concurrent_batches")
+def test_concurrent_batches_follow_a_pause(orders, seen):
+    orders.pause("low")
+    before = len(seen)
+    orders.send("normal")
+    wait_until(lambda: "normal" in seen and orders.stats().running == 0)
+    assert len(seen) - before < 100
+
+
+def test_a_permit_overtakes_a_batch_of_a_later_queue(app, note, seen):
+    mail, imports = app.queue("mail", rate="20/s"), app.queue("imports")
+    mail.handler()(note)
+    imports.transacted(batch=1000)(lambda message, tx: (note(message), time.sleep(0.01)))
+    mail.send_many(["mail"] * 10)
+    imports.send_many(["import"] * 1000)
+    app.pool("shared", queues=[mail, imports], concurrency=1)
+    with app.worker():
+        wait_until(lambda: seen.count("mail") == 10)
+    assert seen.count("import") < 500

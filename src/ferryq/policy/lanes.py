@@ -68,6 +68,7 @@ class Lanes:
         # Each survey starts from the beginning, so that this hides nothing for long.
         self._positions: dict[int, int] = {}
         self._next_tenant: dict[int, str] = {}
+        self._had_a_turn: set[int] = set()
         self._depth = 1
         self._per_row = dict.fromkeys(BANDS, 1.0)
         """Messages in each row of a band's last claim: a session is one row."""
@@ -87,16 +88,20 @@ class Lanes:
                 levels[head.priority] = Level(head.tenanted)
                 self._positions[head.priority] = head.seq - 1
             levels[head.priority].ready_at.append(head.ready_at)
+        self._had_a_turn &= self.levels.keys()
         self.levels = levels
 
     def arrived(self, priority: int, *, from_start: bool = False) -> None:
         if from_start:
             self._positions.pop(priority, None)
-        self.levels.setdefault(priority, Level())
+        if priority not in self.levels:
+            self.levels[priority] = Level()
+            self._had_a_turn.discard(priority)
 
-    def may_overtake(self, priority: int) -> bool:
-        """Under weights, work that already has a backlog waits for its share."""
-        return not self._shares or priority not in self.levels
+    @property
+    def newcomer(self) -> int | None:
+        """The highest priority that has had no turn since it came."""
+        return max(self.levels.keys() - self._had_a_turn, default=None)
 
     def returned(self, rows: Sequence[Claimed]) -> None:
         for row in rows:
@@ -147,6 +152,7 @@ class Lanes:
         rows.sort(key=attrgetter("seq"))
         rows.sort(key=attrgetter("priority"), reverse=True)
         counts = Counter(map(attrgetter("priority"), rows))
+        self._had_a_turn.update(counts)
         for priority, end in zip(counts, accumulate(counts.values()), strict=True):
             self._positions[priority] = rows[end - 1].seq
             del self.levels[priority].ready_at[: counts[priority]]

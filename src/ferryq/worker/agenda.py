@@ -5,6 +5,7 @@ from time import monotonic
 
 from ferryq.policy.scaling import Demand, Wait, worst
 from ferryq.policy.targets import target_for
+from ferryq.storage.rings import Ring
 from ferryq.worker.desk import Desk
 from ferryq.worker.feed import Feed
 
@@ -39,7 +40,9 @@ class Agenda:
         for feed in feeds:
             for priority in feed.keep_fresh(SURVEY_WHILE_WAITING * max(1, count / FEW)):
                 self._on_found(feed, priority)
-            self.update(feed)
+            lacked_permit = feed.permits and feed.lanes.levels and feed.name not in self.tops
+            if self.update(feed) is not None and lacked_permit:
+                self._desk.on_ring(Ring("ready", feed.name, max(feed.lanes.levels)))
             if feed.idle and feed not in working:
                 self.active.pop(feed.name, None)
 

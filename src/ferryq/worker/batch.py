@@ -20,7 +20,6 @@ from ferryq.worker.failures import HandlerTimeout, Unfit
 from ferryq.worker.feed import Feed
 from ferryq.worker.handlers import Form, Handler, Scope
 
-OWN_WRITERS_PATIENCE = 0.1
 TAKES_LIST = Form.TRANSACTED_MANY  # an enum's member is slow to look up
 
 
@@ -165,11 +164,12 @@ class Batch:
         self._next_look = now + LOOK_AROUND_EVERY
         desk.hear()
         elapsed, started = now - self.began_at, self.reached > 0
-        own_writer = desk.writer_wanted and elapsed > OWN_WRITERS_PATIENCE
+        own_writer = desk.writer_wanted and elapsed > desk.writers_patience
+        paused = row.priority not in self.feed.allowed
         self.closed = self.feed.batching.closes_early(
             elapsed if started else 0,
             stopping=desk.stopping,
-            overtaken=self._yields and self.feed.overtaken(row),
+            overtaken=self._yields and (paused or self.feed.overtaken(row)),
             writer_waiting=started and (own_writer or self.link.writer_waiting()),
         )
         return self.closed is not None

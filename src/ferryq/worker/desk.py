@@ -15,6 +15,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ferryq.errors import StorageError
+from ferryq.policy.throttle import BURST
 from ferryq.storage.rings import Bell, Ring
 from ferryq.storage.rows import Row
 from ferryq.storage.source import Outcomes, Source, by_queue
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 LOOK_AROUND_EVERY = 0.0005
 PAUSE_AFTER_OUTAGE = 0.25
 WORTH_A_THREAD = 200
+WRITERS_PATIENCE = 0.1
 
 
 class Desk:
@@ -51,6 +53,9 @@ class Desk:
         self.writer_taken = False
         """Whether one of this worker's batches holds a database's only write lock."""
         self.writer_wanted = False
+        throttled = any(queue.rate for queue in plan.queues.values())
+        self.writers_patience = BURST / 2 if throttled else WRITERS_PATIENCE
+        """For how long a batch may keep that lock from the dispatcher, or permits would lapse."""
         self.bell: Bell | None = None
         self._hearing = threading.Lock()
         self._wake_at = 0.0

@@ -167,6 +167,8 @@ class Dispatcher:
             elif ring.about == "waiting":
                 self._chores.waiting_in(ring.name)
             elif ring.about != "reply":
+                # Again, as a claim made since a slot heard it knew nothing of it.
+                self._make_way(ring)
                 for pool, feed in self._feeds.get(ring.name, ()):
                     pool.arrived(feed, ring.priority)
 

@@ -10,7 +10,8 @@ from time import monotonic
 
 from ferryq.policy.batching import Batching
 from ferryq.policy.lanes import Lanes
-from ferryq.policy.ordering import Rank
+from ferryq.policy.ordering import QueueOrder, Rank
+from ferryq.policy.priority import band
 from ferryq.policy.retry import REPEAT_SUSPECT
 from ferryq.policy.sizing import Pace
 from ferryq.storage.rows import Row, Setback, message_count
@@ -31,12 +32,12 @@ EVERYTHING: Rank = (1, 0)
 
 class Feed:
     def __init__(
-        self, desk: Desk, queue: QueuePlan, pool: PoolPlan, place: int, batching: Batching
+        self, desk: Desk, queue: QueuePlan, pool: PoolPlan, order: QueueOrder, batching: Batching
     ) -> None:
         self.desk, self.queue, self.name = desk, queue, queue.name
-        self.place, self.batching = place, batching
+        self.place, self.batching = order.place(queue.name), batching
         self.deliveries = Deliveries(queue.handlers, desk.database.now)
-        self.lanes = Lanes(queue.aging, pool.band_weights)
+        self.lanes = Lanes(queue.aging, order.band_weights)
         self.surveyor = Surveyor(desk, queue, self.lanes)
         self.pace = Pace()
         self.served = self.allowed = pool.priorities[queue.name]
@@ -60,6 +61,8 @@ class Feed:
         self.permits = Permits(desk, queue.name, queue.rate) if queue.rate else None
         transacted = [handler.rules is not None for handler in queue.handlers.values()]
         self.has_batches, self.only_batches = any(transacted), all(transacted)
+        self.one_batch_at_a_time = desk.database.single_writer or not batching.rules.concurrent
+        self._order = order
         self._filled_at = 0.0
 
     def rank(self, row: Row) -> Rank:
@@ -97,6 +100,14 @@ class Feed:
         if self.lanes.levels and not (self.permits and self.permits.exhausted(now)):
             tops.append(self.lanes.top(now))
         return max(tops, default=None)
+
+    @property
+    def bands(self) -> set[str]:
+        return set(map(band, self.lanes.levels))
+
+    @property
+    def holds_its_turn(self) -> bool:
+        return (row := self.next_row()) is not None and not self.overtaken(row)
 
     @property
     def idle(self) -> bool:
@@ -153,15 +164,15 @@ class Feed:
     def ahead(self, slots: int) -> int:
         return min(self.pace.ahead(slots), self.desk.source.most_ahead(self.name))
 
-    def fill(self, wanted: int, above: float, room: int, rival: float = float("-inf")) -> int:
+    def fill(self, wanted: int, above: float, room: int, rival: float = float("-inf")) -> None:
         """Claim up to `wanted` rows, more urgent than `above` and no less so than `rival`."""
         if not self.desk.may_write():
-            return 0
+            return
         self.desk.settle()
         wanted = max(self.desk.source.claimable(self.name, wanted), 0 if self.buffer else 1)
         granted = self.permits.take(wanted) if self.permits and wanted else wanted
         if not granted:
-            return 0
+            return
         started = monotonic()
         rows: list[Row] = []
         try:
@@ -170,6 +181,8 @@ class Feed:
         except BaseException:
             self.release(rows)
             raise
+        finally:
+            self._order.served(self.name, message_count(rows))
         if above == float("-inf"):
             self.backlog_at = rows[-1].priority if len(rows) >= wanted else None
         if rows:
@@ -181,7 +194,6 @@ class Feed:
             self.buffer.extend(fit)
         if self.permits:
             self.permits.adjust(granted, rows)
-        return message_count(rows)
 
     def _claim_into(self, rows: list[Row], wanted: int, above: float, room: int) -> None:
         source, lanes = self.desk.source, self.lanes
@@ -251,4 +263,5 @@ class Feed:
     def release(self, rows: list[Row]) -> None:
         if rows:
             self.desk.outcomes[self.name].released += rows
+            self._order.returned(self.name, message_count(rows))
             self.lanes.returned([row for row in rows if row.priority in self.allowed])

@@ -2,10 +2,11 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from math import inf
 from time import monotonic, sleep
 from typing import Any
 
@@ -15,6 +16,7 @@ from ferryq import bodies
 from ferryq.errors import CommitUnknown, Unavailable
 from ferryq.policy.ordering import Rank
 from ferryq.policy.retry import AFTER_OUTAGE
+from ferryq.storage.rings import Ring
 from ferryq.storage.rows import Extras, Reply, Row
 from ferryq.worker import delivery
 from ferryq.worker.delivery import Call
@@ -38,6 +40,8 @@ class PlainRun(Run):
         super().__init__(feed, ended)
         self.paused: Future[None] | None = None
         """Set while its slot is lent, and resolved to give that back."""
+        self.lends_until = inf
+        """The count of its pool's claimed messages at which it resumes."""
         self.held_bytes = feed.mean_size
         self._should_lend = should_lend
         self._paused_at = 0.0
@@ -82,7 +86,7 @@ class PlainRun(Run):
             self.desk.wake()
         return row
 
-    def _work(self) -> Iterator[tuple[Row, list[Call]]]:
+    def _work(self) -> Iterator[tuple[Row, Iterable[Call]]]:
         desk, row, count = self.desk, self._row, 0
         began_at = monotonic()
         next_look = began_at + LOOK_AROUND_EVERY
@@ -94,9 +98,7 @@ class PlainRun(Run):
             except Unfit as unfit:
                 self._failed(row, unfit)
             else:
-                if timeout := calls[0][0].timeout:
-                    self._timed = row, timeout, monotonic() + timeout
-                yield row, calls
+                yield row, self._timing(row, calls) if row.parts or calls[0][0].timeout else calls
             if row.order_key and (then := self.feed.next_row()) and then.priority < row.priority:
                 break  # settling frees its key, whose next message may be the more urgent
             if monotonic() >= next_look:
@@ -105,6 +107,15 @@ class PlainRun(Run):
             row = None if self.abandoned or desk.stopping else self._take()
         if count:
             self.feed.pace.observe(count, monotonic() - began_at)
+
+    def _timing(self, row: Row, calls: list[Call]) -> Iterator[Call]:
+        """Each message of a session has its own timeout, and none starts once it is given up."""
+        for handler, message in calls:
+            timeout = handler.timeout
+            self._timed = (row, timeout, monotonic() + timeout) if timeout else None
+            yield handler, message
+            if self.abandoned:
+                return
 
     def _succeeded(self, row: Row, result: Any) -> None:
         replies = delivery.replies(row, result) if result is not None or row.extras else ()
@@ -124,11 +135,14 @@ class PlainRun(Run):
         if count := len(self._handled):
             outcomes = self.desk.outcomes[self.feed.name]
             outcomes.handled += [self._handled.popleft() for _ in range(count)]
+            if (last := outcomes.handled[-1]).order_key and self.desk.writer_taken:
+                # The key's next message is ready once a batch lets this one be settled.
+                self.desk.on_ring(Ring("ready", self.feed.name, last.priority))
             outcomes.replies += [self._replies.popleft() for _ in range(len(self._replies))]
         # A run moves on to its next message without telling anyone.
         self.desk.wake_in(COLLECT_EVERY)
-        if self._timed and not self.paused:
-            row, timeout, deadline = self._timed
+        if (timed := self._timed) and not self.paused:
+            row, timeout, deadline = timed
             if (left := deadline - monotonic()) > 0:
                 self.desk.wake_in(left)
             elif self._unfinished.pop(row.seq, None):
@@ -158,7 +172,8 @@ class PlainRun(Run):
         return None
 
     def _pause(self) -> Future[None] | None:
-        if self.abandoned or self.desk.stopping or not self._should_lend(self):
+        holds_locks = self.desk.database.current()  # which the urgent work may need
+        if self.abandoned or self.desk.stopping or holds_locks or not self._should_lend(self):
             return None
         self._paused_at = monotonic()
         pause = self.paused = Future()

@@ -1,14 +1,14 @@
 """A pool: a number of slots, and the choice of what each free one does next."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from time import monotonic
 
 from ferryq.policy import preemption
 from ferryq.policy.batching import SLOW_BATCH, Batching
 from ferryq.policy.ordering import QueueOrder, Rank
-from ferryq.policy.priority import HIGHEST
+from ferryq.policy.priority import HIGHEST, band
 from ferryq.policy.scaling import Scaler
-from ferryq.storage.rows import message_count
 from ferryq.worker.agenda import Agenda
 from ferryq.worker.desk import Desk
 from ferryq.worker.feed import Feed
@@ -33,9 +33,11 @@ class Pool:
         room: Callable[[], int],
     ) -> None:
         self.plan, self._desk, self._room = plan, desk, room
-        self._order = QueueOrder(list(plan.priorities), plan.queue_weights, strict=plan.strict)
+        self._order = QueueOrder(
+            list(plan.priorities), plan.queue_weights, plan.band_weights, strict=plan.strict
+        )
         self.feeds = {
-            name: Feed(desk, desk.plan.queues[name], plan, self._order.place(name), batching[name])
+            name: Feed(desk, desk.plan.queues[name], plan, self._order, batching[name])
             for name in plan.priorities
         }
         self.agenda = Agenda(desk, self.make_way)
@@ -67,7 +69,10 @@ class Pool:
 
     def make_way(self, feed: Feed, priority: int) -> None:
         """Rule 6: tell the slots that stand in a new message's way. Any thread may call this."""
-        if priority not in feed.allowed or not feed.lanes.may_overtake(priority):
+        if priority not in feed.allowed:
+            return
+        waits_for_share = self._order.weighted and self._has_backlog(feed, priority)
+        if waits_for_share and self.plan.band_weights:
             return
         rank, crowded = (feed.place, priority), len(self.runs) >= self.size
         others = []
@@ -75,8 +80,14 @@ class Pool:
             others = [run.feed for run in list(self.runs)]
         for each in (feed, *others):
             each.overtake(rank)
-        if crowded and not (self._waiting and self._waiting[0] >= rank):
+        if crowded and not (waits_for_share or (self._waiting and self._waiting[0] >= rank)):
             self._waiting = rank, monotonic()
+
+    def _has_backlog(self, feed: Feed, priority: int) -> bool:
+        if priority in feed.lanes.levels:
+            return True
+        held = [run.unstarted for run in list(self.batches) if run.feed is feed]
+        return any(row.priority == priority for row in chain(feed.buffer.copy(), *held))
 
     # Filling slots
 
@@ -98,7 +109,8 @@ class Pool:
         limit = len(self.runs) - len(paused) + most
         while (free := min(self.size, limit) - len(self.runs) + len(paused)) > 0:
             first = max(paused, key=lambda run: run.rank or (0, 0), default=None)
-            if not self._start_next(free, first.rank if first else None):
+            had_its_share = first and self._order.claimed >= first.lends_until
+            if had_its_share or not self._start_next(free, first.rank if first else None):
                 if not first:
                     break
                 paused.remove(first)
@@ -115,7 +127,9 @@ class Pool:
             )
             return False
         tops = self.agenda.tops.copy()
-        names = self._order.arrange(tops, holding=lambda name: bool(self.feeds[name].buffer))
+        if self.plan.band_weights:
+            self._order.weigh({name: self.feeds[name].bands or {band(tops[name])} for name in tops})
+        names = self._order.arrange(tops, holding=lambda name: self.feeds[name].holds_its_turn)
         for name in names:
             feed = self.feeds[name]
             if lender and preemption.should_resume(lender, (feed.place, tops[name])):
@@ -134,7 +148,7 @@ class Pool:
             self.agenda.touch(feed)
             if (top := self.agenda.update(feed)) is None:
                 continue
-            if top < tops[name] and len(names) > 1 and not self.plan.queue_weights:
+            if top < tops[name] and len(names) > 1 and not self._order.by_shares:
                 return True  # what was heard of is gone, so the choice must be made again
             if self._start(feed, free, urgent=urgent):
                 return True
@@ -148,7 +162,6 @@ class Pool:
         if urgent and len(contenders) == 1 and above == ANY_URGENCY and self._overlaps(feed):
             self._cut_in(feed)
         if urgent or feed.cut_in or above != ANY_URGENCY:
-            self._order.served(feed.name, -message_count(list(feed.buffer.copy())))
             feed.give_way()
             if feed.buffer:  # it need not wait for the others to be handed back
                 feed.urgent = None
@@ -160,15 +173,12 @@ class Pool:
         enough = feed.batching.limit if feed.has_batches else free
         wanted = self._order.portion(feed.name, feed.appetite(free, self.size), enough, contenders)
         if len(feed.buffer) < min(wanted, enough) and feed.lanes.levels:
-            claimed = feed.fill(
-                wanted - len(feed.buffer), above, self._room(), self._rival(feed, contenders)
-            )
-            self._order.served(feed.name, claimed)
+            feed.fill(wanted - len(feed.buffer), above, self._room(), self._rival(feed, contenders))
         return urgent
 
     def _rival(self, feed: Feed, contenders: list[str]) -> float:
         """The urgency of the queue that is next in turn, where priority decides the turns."""
-        if self._order.binding or self.plan.band_weights or feed.name == contenders[-1]:
+        if self._order.binding or feed.name == contenders[-1]:
             return ANY_URGENCY
         return self.agenda.tops.get(contenders[contenders.index(feed.name) + 1], ANY_URGENCY)
 
@@ -293,6 +303,10 @@ class Pool:
 
     def _note_waiting(self, *, saturated: bool) -> None:
         tops = self.agenda.tops if saturated else {}
+        if self._order.weighted:  # a backlog that has had a turn waits for its next
+            tops = {
+                name: top for name in tops if (top := self.feeds[name].lanes.newcomer) is not None
+            }
         best = max(((self.feeds[name].place, top) for name, top in tops.items()), default=None)
         if best is None:
             self._waiting = None
@@ -310,4 +324,5 @@ class Pool:
         )
         if lends:
             self._waiting = None
+            run.lends_until = self._order.claimed + self._order.lent_by(run.feed.name, own[1])
         return lends

@@ -12,8 +12,7 @@ if TYPE_CHECKING:
 
 def add_successors(feed: "Feed", rows: list[Row], wanted: int, room: int, above: float) -> None:
     """Claim them into `rows`, ahead of any less urgent, if batches run one at a time."""
-    one_at_a_time = feed.desk.database.single_writer or not feed.batching.rules.concurrent
-    if feed.permits or not (feed.only_batches and one_at_a_time):
+    if feed.permits or not (feed.only_batches and feed.one_batch_at_a_time):
         return
     if not any(map(attrgetter("order_key"), rows)):
         return

@@ -40,6 +40,11 @@ class TransactedRun(Run):
         self._generation = 0
         """Grows when a stuck thread is left behind and another carries on."""
 
+    @property
+    def unstarted(self) -> list[Row]:
+        rows, batch = self.rows, self._batch
+        return rows[len(batch.handled) :] if batch and batch.rows is rows else rows
+
     def start(self) -> None:
         self._go_on(partial(self._serve, self._take()))
 
@@ -157,7 +162,11 @@ class TransactedRun(Run):
             )
         if batch.closed is None:
             return True
-        self._return(self._not_held_up(batch.rows[batch.reached :]))
+        unstarted = self._not_held_up(batch.rows[batch.reached :])
+        if batch.closed is Closed.URGENT and not feed.one_batch_at_a_time:
+            self._released += unstarted  # another slot may be claiming the urgent work already
+        else:
+            self._return(unstarted)
         if batch.closed is Closed.TIME:
             self.desk.errands.append(feed.flush)
         return None
