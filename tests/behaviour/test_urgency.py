@@ -27,6 +27,16 @@ def test_an_urgent_key_does_not_wait_behind_less_urgent_work(app, orders, form, 
     assert seen[:20] == list(range(20))
 
 
+@pytest.mark.needs("order_key")
+def test_an_urgent_key_is_freed_before_a_flood_of_others(app, orders, seen, note, monkeypatch):
+    monkeypatch.setattr("ferryq.storage.order_keys.STEP", 20)
+    orders.transacted()(note)
+    orders.send_many((Outgoing("low", order_key=str(n)) for n in range(500)), priority="low")
+    orders.send("high", order_key="urgent", priority="high")
+    app.drain()
+    assert seen.index("high") == 0
+
+
 @pytest.mark.needs("session")
 def test_weights_count_every_message_of_a_session(app, orders, seen, note):
     orders.transacted()(note)

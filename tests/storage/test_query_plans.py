@@ -52,7 +52,7 @@ def one_cycle(source, link):
         settlement.release(link, "orders", rows[4:7])
         settlement.set_back(link, "orders", [Setback(row, True, 60, "no") for row in rows[7:]])
         settlement.release_claims(link, 1, 2, lapsed=True)
-        order_keys.touch(link, [("orders", "key")])
+        order_keys.touch(link, [("orders", "key", 0)])
         order_keys.admit(link, "orders")
         upkeep.promote(link, "orders")
         upkeep.sweep(link)

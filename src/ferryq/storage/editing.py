@@ -32,7 +32,7 @@ def cancel(link: Link, queue: str, id: str) -> bool:
 
 def _remove(link: Link, queue: str, rows: list[Row], why: str) -> None:
     link.run("delete from ferryq_messages where seq in :seqs", seqs=[row.seq for row in rows])
-    order_keys.touch(link, [(queue, row.order_key) for row in rows])
+    order_keys.touch(link, [(queue, row.order_key, row.priority) for row in rows])
     tokens = (Extras.salvage(row.extras).reply_to for row in rows)
     replies.store(link, [replies.failure(token, why) for token in tokens if token])
 
@@ -59,7 +59,7 @@ def redrive(link: Link, declarations: Declarations, queue: str, ids: Iterable[st
             count += _route_again(link, declarations, queue, seqs)
             continue
         rows = link.rows(REDRIVE, seqs=seqs, now=link.database.now())
-        order_keys.line_up_again(link, queue, list({key for _, _, key, _ in rows if key}))
+        order_keys.line_up_again(link, queue, {key: level for _, level, key, _ in rows if key})
         for parts, priority, _, extras in rows:
             link.rings.add(Ring("ready", queue, priority))
             replies.forget(link, Extras.salvage(extras).reply_to)

@@ -18,7 +18,17 @@ from ferryq.storage.rows import COLUMNS, Row
 
 STEP = 2000
 
-TURNS = "select seq from ferryq_turns where queue between {queue} and {queue} order by queue, seq"
+Touch = tuple[str, str | None, int]
+"""A message's queue, order key and priority."""
+
+TURNS = """
+    select seq from ferryq_turns where queue between {queue} and {queue}
+    order by queue, priority desc, seq
+"""
+LEAVE_TURNS = """
+    insert into ferryq_turns (queue, order_key, priority)
+    select :queue, * from unnest(cast(:keys as text[]), cast(:priorities as smallint[]))
+"""
 TAKE_TURNS = """
     delete from ferryq_turns where queue = :queue and seq in :seqs returning order_key
 """
@@ -52,34 +62,33 @@ class Successor(NamedTuple):
     size: int
 
 
-def touch(link: Link, keys: Iterable[tuple[str, str | None]]) -> None:
+def touch(link: Link, messages: Iterable[Touch]) -> None:
     """See to it that the next message of each queue and key is freed, if it may be."""
-    by_queue = defaultdict(list)
-    for queue, key in dict.fromkeys(keys):
+    by_queue: dict[str, dict[str, int]] = defaultdict(dict)
+    for queue, key, priority in dict.fromkeys(messages):
         if key is not None:
-            by_queue[queue].append(key)
+            by_queue[queue][key] = max(priority, by_queue[queue].get(key, priority))
     for queue, touched in by_queue.items():
         if link.database.single_writer:
-            _free_next(link, queue, touched)
+            _free_next(link, queue, [*touched])
             continue
-        sql = "insert into ferryq_turns (queue, order_key) select :queue, value from each(:keys) k"
-        link.run(sql, queue=queue, keys=touched)
+        link.run(LEAVE_TURNS, queue=queue, keys=[*touched], priorities=[*touched.values()])
         link.rings.add(Ring("waiting", queue))
 
 
-def line_up_again(link: Link, queue: str, keys: list[str]) -> None:
+def line_up_again(link: Link, queue: str, keys: dict[str, int]) -> None:
     """An earlier message of each key is back, and goes ahead of one that has not been claimed."""
     if keys:
-        firsts = [seq for (seq,) in link.rows(FIRST_OF_EACH, queue=queue, keys=keys) if seq]
+        firsts = [seq for (seq,) in link.rows(FIRST_OF_EACH, queue=queue, keys=[*keys]) if seq]
         link.run(BLOCK, seqs=firsts)
-        touch(link, [(queue, key) for key in keys])
+        touch(link, [(queue, key, priority) for key, priority in keys.items()])
 
 
 def admit(link: Link, queue: str) -> bool:
     """Free the next message of some touched keys. Tells whether more turns remain."""
     link.lock(f"turns of {queue}")
-    oldest = TURNS.format(queue=":queue") + " limit :step"
-    turns = [seq for (seq,) in link.rows(oldest, queue=queue, step=STEP)]
+    first = TURNS.format(queue=":queue") + " limit :step"
+    turns = [seq for (seq,) in link.rows(first, queue=queue, step=STEP)]
     if turns:
         keys = {key for (key,) in link.rows(TAKE_TURNS, queue=queue, seqs=turns)}
         _free_next(link, queue, list(keys))

@@ -45,9 +45,10 @@ create index ferryq_keyed on ferryq_messages (queue, order_key, state, seq)
 create table ferryq_turns (
     seq serial primary key,
     queue text not null,
-    order_key text not null
+    order_key text not null,
+    priority smallint not null -- of the message that touched it
 );
-create index ferryq_turns_by_queue on ferryq_turns (queue, seq);
+create index ferryq_turns_by_queue on ferryq_turns (queue, priority desc, seq);
 
 create table ferryq_declarations (
     name text primary key,

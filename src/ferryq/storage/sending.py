@@ -46,7 +46,7 @@ def write_one(
     ring = Ring("waiting", queue) if state else Ring("ready", queue, priority)
     seq = link.insert_one(values, declarations.revision if checked else None, ring)
     if draft.order_key:
-        order_keys.touch(link, [(queue, draft.order_key)])
+        order_keys.touch(link, [(queue, draft.order_key, priority)])
     return None if seq is None else draft.id or derived_id(now, seq)
 
 
@@ -155,14 +155,15 @@ def _insert(link: Link, declarations: Declarations, queues: list[str], drafts: l
     states = [READY] * len(drafts)
     if "ready_at" in columns or "order_key" in columns:
         columns["state"] = states = list(map(_state, drafts))
-    lanes = set(zip(queues, columns["priority"], states, strict=True))
+    priorities = columns["priority"]
+    lanes = set(zip(queues, priorities, states, strict=True))
     if len(lanes) == 1:
         shared |= {name: columns.pop(name)[0] for name in ("queue", "priority")}
     link.insert_many(shared, columns)
     for queue, priority, state in lanes:
         link.rings.add(Ring("waiting", queue) if state else Ring("ready", queue, priority))
     if "order_key" in columns:
-        order_keys.touch(link, zip(queues, columns["order_key"], strict=True))
+        order_keys.touch(link, zip(queues, columns["order_key"], priorities, strict=True))
 
 
 def _keep_unmatched(

@@ -31,7 +31,7 @@ SET_BACK = """
 def acknowledge(link: Link, queue: str, rows: list[Row]) -> bool:
     """Delete handled rows. Tells whether all of them were still ours."""
     deleted = link.acknowledge([row.seq for row in rows], {row.claim for row in rows})
-    if keys := [(queue, row.order_key) for row in rows if row.order_key]:
+    if keys := [(queue, row.order_key, row.priority) for row in rows if row.order_key]:
         order_keys.touch(link, keys)
     return deleted == len(rows)
 
@@ -61,7 +61,7 @@ def set_back(link: Link, queue: str, setbacks: list[Setback]) -> None:
             link.rings.add(Ring("waiting", queue))
     if updates:
         link.run_many(SET_BACK, updates)
-    order_keys.touch(link, [(queue, setback.row.order_key) for setback in setbacks])
+    order_keys.touch(link, [(queue, it.row.order_key, it.row.priority) for it in setbacks])
 
 
 def _next_state(setback: Setback) -> State:
@@ -93,4 +93,4 @@ def release_claims(link: Link, first: int, last: int, *, lapsed: bool) -> int:
 
 def _announce(link: Link, returned: Iterable[tuple[str, int, str | None]]) -> None:
     link.rings.update(Ring("returned", queue, level) for queue, level, key in returned if not key)
-    order_keys.touch(link, [(queue, key) for queue, _, key in returned])
+    order_keys.touch(link, [(queue, key, level) for queue, level, key in returned])
