@@ -151,3 +151,26 @@ def test_under_steady_traffic_the_tables_stop_growing(postgres_scene):
 
     warmed_up = size_after(range(10, 16))
     assert size_after(range(16, 28)) < 1.5 * warmed_up
+
+
+def test_a_connection_that_has_turned_read_only_is_replaced(postgres_scene):
+    scene = postgres_scene
+
+    @scene.queue.transacted(batch=1)
+    def handle(message, tx):
+        scene.write(tx, message.body)
+        tx.execute("set default_transaction_read_only = on")
+
+    scene.queue.send_many(range(4))
+    assert scene.app.drain().failed == 0
+    assert scene.done == [0, 1, 2, 3]
+
+
+def test_writing_in_a_transaction_made_read_only_is_no_outage(postgres_scene):
+    def write():
+        with postgres_scene.app.transaction() as tx:
+            tx.execute("set transaction read only")
+            postgres_scene.write(tx, 1)
+
+    with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+        write()

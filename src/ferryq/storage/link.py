@@ -161,8 +161,8 @@ class Link(ABC):
             if isinstance(error, FerryqError) or self.blame(error) is not Trouble.OUTAGE:
                 raise
             raise Unavailable(
-                f"{self.database.label} became unreachable or full, and the transaction is "
-                "rolled back; try again",
+                f"{self.database.label} became unreachable, read-only or full, and the "
+                "transaction is rolled back; try again",
                 database=self.database.label,
             ) from error
 

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 CONFLICTS = ("40001", "40P01")
 LOCK_TIMEOUT = "55P03"
-OUTAGES = ("53100", "53300", "57P01", "57P02", "57P03", "25006")
+DISK_FULL, READ_ONLY = "53100", "25006"
+OUTAGES = (DISK_FULL, READ_ONLY, "53300", "57P01", "57P02", "57P03")
 OUTDATED = "FQ001"
 PLANNER = ("enable_seqscan = off", "enable_bitmapscan = off", "jit = off")
 
@@ -68,6 +69,8 @@ class PostgresLink(Link):
         self._own = isinstance(connection, Connection)
         self._cursor = psycopg.Cursor(connection, row_factory=tuple_row)
         self._terms = Terms()
+        self._read_only = False
+        """As a demoted server makes it. A new connection may find one that takes writes."""
 
     def _execute(self, sql: str, params: Mapping[str, Any], *, hot: bool = False) -> Any:
         """Only `hot` statements are prepared: a kept plan would outlive the table's shape."""
@@ -94,6 +97,7 @@ class PostgresLink(Link):
             raise self._explain(error) from error
 
     def _explain(self, error: psycopg.Error) -> StorageError:
+        self._read_only |= error.sqlstate == READ_ONLY
         if self._terms.by_worker and error.sqlstate in (LOCK_TIMEOUT, *CONFLICTS):
             return Busy("another transaction holds a lock")
         return self.database.explain(error, lost=self.connection.closed)
@@ -224,10 +228,13 @@ class PostgresLink(Link):
         if not isinstance(error, psycopg.Error):
             return Trouble.OUTAGE if self.connection.closed else None
         state = error.sqlstate
+        if state == READ_ONLY and not self.connection.closed:  # perhaps by the user's own choice
+            default = self.connection.info.parameter_status("default_transaction_read_only")
+            self._read_only = default == "on"
         if state in CONFLICTS or (state == LOCK_TIMEOUT and self._terms.batch_of is not None):
             alleged = self.intact() or error.diag.source_function in (None, "exec_stmt_raise")
             return Trouble.ALLEGED_CONFLICT if alleged else Trouble.CONFLICT
-        if self.connection.closed or (state == "53100" and not self.intact()):
+        if self.connection.closed or self._read_only or (state == DISK_FULL and not self.intact()):
             return Trouble.OUTAGE
         return None
 
@@ -236,7 +243,7 @@ class PostgresLink(Link):
         return self.connection.pgconn.socket
 
     def reusable(self) -> bool:
-        if self.connection.closed:
+        if self.connection.closed or self._read_only:
             return False
         # All that a server has to say on an idle connection is goodbye.
         return not self._direct.has_news()
