@@ -6,52 +6,14 @@ import pytest
 from sqlalchemy import Connection, create_engine, select, text
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session
+from sqlalchemy.orm import Session, scoped_session
 
 import ferryq
-from tests.support.databases import is_postgres
-
-
-class Base(DeclarativeBase):
-    pass
-
-
-class Sale(Base):
-    __tablename__ = "sales"
-    item: Mapped[str] = mapped_column(primary_key=True)
-    count: Mapped[int] = mapped_column(default=0)
-
-
-def url(database, sqlite="sqlite"):
-    if is_postgres(database):
-        return database.replace("postgresql", "postgresql+psycopg", 1)
-    return f"{sqlite}:///{database}"
-
-
-@pytest.fixture
-def engine(database):
-    engine = create_engine(url(database))
-    Base.metadata.create_all(engine)
-    yield engine
-    engine.dispose()
-
-
-@pytest.fixture
-def orders(app, engine):
-    return app.queue("orders", attempts=1)
-
-
-@pytest.fixture
-def sold(sql):
-    return lambda: [item for (item,) in sql("select item from sales order by item")]
+from tests.integrations.orm_sales import Sale, dead, url
 
 
 def waiting(queue):
     return [letter.body for letter in queue.peek()]
-
-
-def dead(queue):
-    return sorted(letter.body for letter in queue.dead_letters())
 
 
 OPENERS = {
@@ -222,7 +184,7 @@ def test_a_message_does_not_see_stale_objects(app, orders, sql):
     assert sql("select count from sales") == [(12,)]
 
 
-@pytest.mark.parametrize("ending", ["commit", "rollback", "close"])
+@pytest.mark.parametrize("ending", ["commit", "rollback", "close", "invalidate"])
 @pytest.mark.parametrize("annotation", [Session, Connection])
 def test_ending_the_transaction_is_noticed(app, orders, sold, ending, annotation):
     @orders.transacted()

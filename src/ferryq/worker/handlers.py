@@ -19,7 +19,9 @@ class Form(Enum):
 class Scope(Protocol):
     """A framework's view of one batch's transaction, such as an ORM session."""
 
-    tx: Any
+    @property
+    def tx(self) -> Any:
+        """Read once for each call of a handler, and so free to be a new one each time."""
 
     def flush(self) -> None:
         """After each call of a handler, so that a failure is charged to the right message."""
@@ -48,7 +50,11 @@ class Around:
 
     def __init__(self, inner: ScopeMaker | None, connection: Any) -> None:
         self._inner = inner(connection) if inner else None
-        self.tx = self._inner.tx if self._inner else connection
+        self._connection = connection
+
+    @property
+    def tx(self) -> Any:
+        return self._inner.tx if self._inner else self._connection
 
     def flush(self) -> None:
         if self._inner:
