@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from ferryq import bodies, hooks
 from ferryq.config import BATCHING, Options
@@ -77,18 +77,17 @@ class Registration:
             written = list(inspect.signature(self.function).parameters.values())[place].annotation
         except (ValueError, IndexError):
             return Any
-        if not isinstance(written, str):
-            return written
         module = _globals(self.function)
         holder = SimpleNamespace(__annotations__={"value": written})
         try:
-            return get_type_hints(holder, module, dict(self.namespace))["value"]
+            hints = get_type_hints(holder, module, dict(self.namespace), include_extras=True)
         except (NameError, AttributeError) as error:
-            if "Message[" not in written and "Session" not in written:
+            if "Message[" not in str(written) and "Session" not in str(written):
                 return Any
             raise ConfigError(
                 f"cannot resolve the annotation {written!r} ({error}); import it at run time"
             ) from None
+        return hints["value"]
 
 
 def _globals(function: Any) -> dict[str, Any]:
@@ -108,7 +107,16 @@ def _body_type(annotation: Any) -> Any:
 def _scope(annotation: Any) -> Callable[[Any], Scope] | None:
     """What makes `tx` the kind of thing that the handler asks for, such as an ORM session."""
     if get_origin(annotation) is Annotated:
-        annotation = get_args(annotation)[0]
-    integration = isinstance(annotation, type) and hooks.integration_for(annotation)
-    scope_for = getattr(integration, "scope_for", None)
-    return scope_for(annotation) if scope_for else None
+        return _scope(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        scopes = set(filter(None, map(_scope, get_args(annotation))))
+        if len(scopes) > 1:
+            raise ConfigError(f"tx cannot be {annotation}; annotate it as one of those")
+        return next(iter(scopes), None)
+    # A NewType, or an alias from a `type` statement.
+    if named := getattr(annotation, "__supertype__", getattr(annotation, "__value__", None)):
+        return _scope(named)
+    annotation = get_origin(annotation) or annotation
+    kind = annotation if isinstance(annotation, type) else type(annotation)
+    scope_for = getattr(hooks.integration_for(kind), "scope_for", None)
+    return scope_for(kind) if scope_for else None

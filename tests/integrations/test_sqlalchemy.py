@@ -1,12 +1,13 @@
 import asyncio
 from contextlib import suppress
+from typing import NewType, Optional
 
 import psycopg
 import pytest
 from sqlalchemy import Connection, create_engine, select, text
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import ferryq
 from tests.integrations.orm_sales import Sale, dead, url
@@ -239,7 +240,22 @@ def test_autoflush_is_reset_between_messages(app, orders):
     assert found == [True, True]
 
 
-@pytest.mark.parametrize("annotation", [AsyncSession, "orm.Session"])
+@pytest.mark.parametrize(
+    "annotation",
+    [Session | None, "Session | None", Optional["Session"], NewType("Tx", Session)],
+)
+def test_a_session_is_found_inside_an_annotation(app, orders, sold, annotation):
+    @orders.transacted()
+    def record(message, tx: annotation):
+        tx.add(Sale(item=message.body))
+
+    orders.send("tea")
+    assert (app.drain().handled, sold()) == (1, ["tea"])
+
+
+@pytest.mark.parametrize(
+    "annotation", [AsyncSession, "orm.Session", Session | Connection, sessionmaker()]
+)
 def test_an_unusable_annotation_is_refused(sqlite_path, annotation):
     app = ferryq.App(sqlite_path)
 
