@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
+import ferryq
 from tests.support.databases import execute, is_postgres
 from tests.support.waiting import wait_until
 
@@ -22,7 +23,9 @@ class Project:
         self.directory = directory
         self.database = database if is_postgres(database) else str(directory / "shop.db")
         self.env = {name: value for name, value in os.environ.items() if name[:2] != "PG"}
-        self.env |= {"PYTHONPATH": str(HERE), "TMPDIR": str(directory)}
+        paths = [Path(ferryq.__file__).parents[1], HERE, MANAGE.parent]
+        self.env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TMPDIR": str(directory)}
+        self.env |= {"DJANGO_SETTINGS_MODULE": "settings"}
         if is_postgres(database):
             given = conninfo_to_dict(database)
             self.env |= {VARIABLES.get(key, f"PG{key.upper()}"): given[key] for key in given}
@@ -97,7 +100,7 @@ def test_the_ferryq_command_can_run_the_project(sqlite_path, tmp_path):
     run = subprocess.run(
         [sys.executable, "-m", "ferryq", "worker", "ferryq.integrations.django.main", "--drain"],
         cwd=tmp_path,
-        env=project.env | {"PYTHONPATH": str(MANAGE.parent), "DJANGO_SETTINGS_MODULE": "settings"},
+        env=project.env,
         capture_output=True,
         text=True,
     )

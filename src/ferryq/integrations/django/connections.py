@@ -1,14 +1,19 @@
 """The connections that Django opens on a worker's threads, where no request ends them."""
 
+import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any
 
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import close_old_connections, connections
+
+AsyncHandler = Callable[[Any], Awaitable[Any]]
 
 # With the default CONN_MAX_AGE of 0, connecting would take most of a quick task's time.
 REUSED_FOR = 5.0
@@ -23,6 +28,7 @@ class Kept:
 
 
 _thread = threading.local()
+_of_task: ContextVar[ThreadSensitiveContext | None] = ContextVar("ferryq_django", default=None)
 
 
 @contextmanager
@@ -32,9 +38,44 @@ def tidied() -> Iterator[None]:
     try:
         yield
     finally:
-        for wrapper in connections.all(initialized_only=True):
-            _keep(wrapper)
-            wrapper.close_if_unusable_or_obsolete()
+        _tidy()
+
+
+def tidied_async(handler: AsyncHandler) -> AsyncHandler:
+    """An async handler's queries run on a thread, by default one for the whole process.
+
+    Closing that one's connection could cut off another handler's cursor. So, like an ASGI request,
+    each slot's task gets a thread of its own, which its first query starts.
+    """
+
+    async def run(message: Any) -> Any:
+        context = _of_task.get() or _start_context()
+        try:
+            return await handler(message)
+        finally:
+            if thread := SyncToAsync.context_to_thread_executor.get(context):
+                thread.submit(_tidy)  # ahead of the next message's queries
+
+    return run
+
+
+def _start_context() -> ThreadSensitiveContext:
+    def end(_: object) -> None:
+        if thread := SyncToAsync.context_to_thread_executor.pop(context, None):
+            thread.shutdown(wait=False)
+
+    context = ThreadSensitiveContext()
+    _of_task.set(context)
+    SyncToAsync.thread_sensitive_context.set(context)
+    if task := asyncio.current_task():
+        task.add_done_callback(end)
+    return context
+
+
+def _tidy() -> None:
+    for wrapper in connections.all(initialized_only=True):
+        _keep(wrapper)
+        wrapper.close_if_unusable_or_obsolete()
 
 
 def _keep(wrapper: Any) -> None:

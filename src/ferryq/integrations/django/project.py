@@ -14,7 +14,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from ferryq.app import App, Location
 from ferryq.config import Options
 from ferryq.errors import ConfigError, TransactionError
-from ferryq.integrations.django.connections import tidied
+from ferryq.integrations.django.connections import tidied, tidied_async
 from ferryq.integrations.django.orm import OrmScope
 from ferryq.storage import editing, open_database
 from ferryq.storage.link import Link
@@ -119,9 +119,8 @@ def _current_name() -> Any:
 def _with_orm(queue: str, handler: Handler) -> Handler:
     if handler.rules:
         return replace(handler, scope=_orm_scope(handler.scope))
-    if handler.form is Form.PLAIN:
-        return replace(handler, function=tidied()(handler.function))
-    return handler
+    tidy = tidied_async if handler.form is Form.ASYNC else tidied()
+    return replace(handler, function=tidy(handler.function))
 
 
 def _empty(store: Store) -> None:
