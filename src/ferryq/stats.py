@@ -21,7 +21,7 @@ class Counts:
     running: int = 0
     dead: int = 0
     oldest_age: float | None = field(default=None, compare=False)
-    """For how many seconds the longest-waiting ready message has been ready."""
+    """For how many seconds the oldest ready or running message has waited to be handled."""
 
 
 def _total(counts: Iterable[Counts]) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 import ferryq
@@ -94,6 +96,22 @@ def test_a_starved_priority_is_late_before_anything_is_handled(app, advance):
     with app.worker():
         wait_until(lambda: insight.overview(app).workers)
         assert (levels(app)[-10].status, levels(app)[-10].attainment) == (Status.LATE, None)
+
+
+def test_a_priority_whose_handlers_all_hang_is_late(app, advance):
+    mail = app.queue("mail", targets={"normal": 100}, lease=3600)
+    started, released = threading.Event(), threading.Event()
+    mail.handler()(lambda message: (started.set(), released.wait(60)))
+    mail.send(1)
+    with app.worker():
+        assert started.wait(60)
+        before = levels(app)[0]
+        advance(200)
+        after = levels(app)[0]
+        released.set()
+
+    assert (before.status, after.status) == (Status.ON_TARGET, Status.LATE)
+    assert (after.ready, after.running, after.oldest_age >= 200) == (0, 1, True)
 
 
 def test_batches_retries_and_dead_letters(app, orders):

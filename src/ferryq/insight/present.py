@@ -185,7 +185,7 @@ def _status(view: PriorityView, *, has_worker: bool) -> Status:
         return Status.IDLE
     if view.target is None:
         return Status.NO_TARGET
-    # A priority that is starved has no handled messages to be late, so its oldest counts too.
+    # A priority that is starved or stuck has no handled messages to be late; its oldest tells.
     overdue = (view.oldest_age or 0) > view.target
     missed = view.attainment is not None and view.attainment < ENOUGH_ON_TIME
     return Status.LATE if overdue or missed else Status.ON_TARGET

@@ -25,7 +25,11 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # Each metric's name, the field that it shows, and its help.
 OF_PRIORITIES = (
-    ("oldest_age_seconds", "oldest_age", "How long the oldest ready message has waited."),
+    (
+        "oldest_age_seconds",
+        "oldest_age",
+        "How long the oldest ready or running message has waited.",
+    ),
     ("arrivals_per_second", "arrival_rate", "Messages sent, over the last minute."),
     ("handled_per_second", "handling_rate", "Messages handled, over the last minute."),
     ("retries_per_second", "retry_rate", "Messages put off for a retry, over the last minute."),

@@ -59,7 +59,7 @@ COUNTS = f"""
         (select tenant from {_READY} and priority = level order by tenant desc limit 1)
     from levels where level <= 100
     union all
-    select queue, 'running', priority, sum(coalesce(parts, 1)), null, null
+    select queue, 'running', priority, sum(coalesce(parts, 1)), min(ready_at), null
     from ferryq_messages where claim > -1 and queue || '' in :queues group by 1, 3
     union all
     {" union all ".join(_WAITING.format(state=state) for state in WAITING)}
@@ -114,12 +114,12 @@ class Tally:
     counts: Counter[tuple[str, int]] = field(default_factory=Counter)
     """By state's name and priority."""
     oldest: dict[int, float] = field(default_factory=dict)
-    """When the longest-waiting message of each priority became ready."""
+    """When the oldest ready or running message of each priority became ready."""
     estimated: bool = False
 
     def add(self, state: str, priority: int, count: int, since: float | None) -> None:
         self.counts[state, priority] += count
-        if state == "ready" and since is not None:
+        if state in ("ready", "running") and since is not None:
             self.oldest[priority] = min(since, self.oldest.get(priority, since))
 
 
