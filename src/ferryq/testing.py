@@ -25,17 +25,16 @@ from ferryq.worker.meter import Report
 # A trigger sees every way of sending, and its copies roll back with the send.
 COPIED = f"queue, state, reason, {COLUMNS}"
 COPY = f"insert into sent_copies ({COPIED}) values (new.{COPIED.replace(', ', ', new.')})"
-TRIGGER = "create trigger copy_sent after insert on ferryq_messages for each row"
-RECORD_ON_SQLITE = (
-    f"create table sent_copies (place integer primary key, {COPIED})",
-    f"{TRIGGER} begin {COPY}; end",
-)
-RECORD_ON_POSTGRES = (
-    "create table sent_copies (place bigserial, like ferryq_messages)",
-    "create or replace function copy_sent() returns trigger language plpgsql "
-    f"set search_path from current as $$ begin {COPY}; return null; end $$",
-    f"{TRIGGER} execute function copy_sent()",
-)
+COPIES = {
+    "sqlite": f"create table sent_copies (place integer primary key, {COPIED})",
+    "postgres": "create table sent_copies (place bigserial, like ferryq_messages)",
+}
+# A worker in the test's own process cannot die before the test, however far the clock jumps.
+KEEP_LEASE = "update ferryq_workers set expires_at = 1e18 where id = new.id and {pid} = '{own}'"
+PID = {
+    "sqlite": "cast(json_extract(details, '$.pid') as text)",
+    "postgres": "cast(details as json) ->> 'pid'",
+}
 
 
 class Sandbox:
@@ -55,7 +54,7 @@ class Sandbox:
             exits.callback(setattr, self, "_store", None)
             exits.callback(store.close)
             exits.enter_context(self.app.on_scratch(store))
-            exits.enter_context(_recording(store))
+            exits.enter_context(_watching(store))
             self._exits = exits.pop_all()
         return self
 
@@ -163,14 +162,28 @@ def _new_database(server: str) -> Iterator[Store]:
 
 
 @contextmanager
-def _recording(store: Store) -> Iterator[None]:
-    on_sqlite = store.database.dialect == "sqlite"
+def _watching(store: Store) -> Iterator[None]:
+    dialect = store.database.dialect
+    triggers = {
+        "copy_sent": ("ferryq_messages", COPY),
+        "keep_lease": ("ferryq_workers", KEEP_LEASE.format(pid=PID[dialect], own=os.getpid())),
+    }
     with store.writing() as link:
-        for statement in RECORD_ON_SQLITE if on_sqlite else RECORD_ON_POSTGRES:
-            link.run(statement)
+        link.run(COPIES[dialect])
+        for name, (table, action) in triggers.items():
+            trigger = f"create trigger {name} after insert on {table} for each row"
+            if dialect == "sqlite":
+                link.run(f"{trigger} begin {action}; end")
+            else:
+                link.run(
+                    f"create or replace function {name}() returns trigger language plpgsql "
+                    f"set search_path from current as $$ begin {action}; return null; end $$"
+                )
+                link.run(f"{trigger} execute function {name}()")
     try:
         yield
     finally:
         with store.writing() as link:
-            link.run("drop trigger copy_sent" + ("" if on_sqlite else " on ferryq_messages"))
+            for name, (table, _) in triggers.items():
+                link.run(f"drop trigger {name}" + ("" if dialect == "sqlite" else f" on {table}"))
             link.run("drop table sent_copies")

@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 
 import pytest
 
 import ferryq
+from ferryq import insight
 from ferryq.testing import Sandbox
 from tests.support.databases import execute, is_postgres
 
@@ -100,6 +102,36 @@ def test_the_clock_moves_delays_ttl_aging_and_timers(app, sandbox):
     sandbox.advance("1d")
     sandbox.drain()
     assert (seen[2:], len(ticks)) == (["delayed"], 2)
+
+
+def test_the_clock_does_not_lapse_a_running_workers_lease(app, sandbox):
+    orders, runs = app.queue("orders", lease=600), []
+    started, released = threading.Event(), threading.Event()
+
+    @orders.handler()
+    def slow(message):
+        runs.append(message.body)
+        if not started.is_set():
+            started.set()
+            released.wait(60)
+
+    orders.send("once")
+    with app.worker():
+        assert started.wait(60)
+        sandbox.advance("1h")
+        live = insight.overview(app).workers
+        sandbox.drain()
+        released.set()
+
+    assert (len(live), runs) == (1, ["once"])
+
+
+def test_the_clock_lapses_the_lease_of_another_process(app, sandbox):
+    until, details = sandbox.now.timestamp() + 600, '{"host": "h", "pid": 0, "pools": []}'
+    execute(sandbox.database, "insert into ferryq_workers values (1, ?, ?)", (until, details))
+    assert insight.overview(app).workers
+    sandbox.advance("1h")
+    assert not insight.overview(app).workers
 
 
 def test_the_fixture_gives_each_test_a_fresh_database(tmp_path):
