@@ -30,9 +30,9 @@ class Project:
             given = conninfo_to_dict(database)
             self.env |= {VARIABLES.get(key, f"PG{key.upper()}"): given[key] for key in given}
 
-    def start(self, *arguments):
+    def start(self, *arguments, program=(MANAGE,)):
         return subprocess.Popen(
-            [sys.executable, MANAGE, *arguments],
+            [sys.executable, *program, *arguments],
             cwd=self.directory,
             env=self.env,
             text=True,
@@ -40,8 +40,11 @@ class Project:
             stderr=subprocess.STDOUT,
         )
 
-    def manage(self, *arguments, status=0):
-        with self.start(*arguments) as process:
+    def ferryq(self, *arguments, status=0):
+        return self.manage(*arguments, status=status, program=("-m", "ferryq"))
+
+    def manage(self, *arguments, status=0, program=(MANAGE,)):
+        with self.start(*arguments, program=program) as process:
             try:
                 output = process.communicate(timeout=100)[0]
             finally:
@@ -97,15 +100,49 @@ def test_the_ferryq_command_can_run_the_project(sqlite_path, tmp_path):
     project = Project(sqlite_path, tmp_path)
     project.manage("shell", "-c", "import shop.tasks as t; t.send_receipt.enqueue('one tea')")
 
-    run = subprocess.run(
-        [sys.executable, "-m", "ferryq", "worker", "ferryq.integrations.django.main", "--drain"],
-        cwd=tmp_path,
-        env=project.env,
-        capture_output=True,
-        text=True,
-    )
+    assert "one tea" in project.ferryq("worker", "ferryq.integrations.django.main", "--drain")
 
-    assert "one tea" in run.stdout, run.stderr
+
+TUNED = """
+from django.conf import settings
+
+settings.DATABASES["other"] = dict(settings.DATABASES["default"])
+from ferryq.integrations.django.main import app
+from django.db import transaction
+from shop.models import Sale
+
+Sale.objects.count()
+
+@app.queue("tuned").transacted()
+def record(message, tx):
+    item = message.body["item"]
+    Sale.objects.using(message.body["alias"]).create(item=item)
+    transaction.on_commit(lambda: Sale.objects.create(item=f"after {item}"))
+"""
+
+
+def test_tune_moves_the_whole_project_to_the_scratch_database(project, request, tmp_path):
+    (copy := tmp_path / "copy").mkdir()
+    server = is_postgres(project.database) and request.getfixturevalue("postgres")
+    scratch = Project(server.create_database() if server else "", copy)
+    if server:
+        request.addfinalizer(lambda: server.drop_database(scratch.database))
+    project.manage("migrate")
+    scratch.manage("migrate")
+    (tmp_path / "tuned.py").write_text(TUNED)
+
+    def tune(alias, status):
+        (tmp_path / "sample.csv").write_text(f"item,alias\ntea,{alias}\n")
+        options = ["--sample", "sample.csv", "--reset", "delete from shop_sale"]
+        return project.ferryq(
+            "tune", "tuned:app", "tuned", "--scratch", scratch.database, *options, status=status
+        )
+
+    assert "not 'other'" in tune("other", status=1)
+    assert "[queues.tuned]" in tune("default", status=0)
+    sold = "select item from shop_sale order by id"
+    assert execute(scratch.database, sold) == [("tea",), ("after tea",)]
+    assert execute(project.database, sold) == []
 
 
 def test_a_bad_flag_gets_one_line(sqlite_path, tmp_path):

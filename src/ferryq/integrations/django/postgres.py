@@ -10,6 +10,8 @@ import psycopg
 from django.apps import apps
 from psycopg.adapt import AdaptersMap
 
+LIBPQ_OPTIONS = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+
 
 class PostgresView:
     cursor = psycopg.Connection.cursor

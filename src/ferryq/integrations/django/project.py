@@ -14,6 +14,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from ferryq.app import App, Location
 from ferryq.config import Options
 from ferryq.errors import ConfigError, TransactionError
+from ferryq.integrations.django import scratch
 from ferryq.integrations.django.connections import tidied, tidied_async
 from ferryq.integrations.django.orm import OrmScope
 from ferryq.storage import editing, open_database
@@ -49,7 +50,8 @@ class ProjectApp(App):
 
     def _open(self, override: Location | None) -> Store:
         if override:
-            raise ConfigError("this app uses Django's default database; change DATABASES instead")
+            scratch.move_to(open_database(override).location)
+            self._opened_name = _current_name()
         return ProjectStore(open_database(_location(), self.config.listen_url))
 
     @contextmanager
@@ -138,9 +140,10 @@ def _location() -> str:
             "Django's default database must be SQLite, or PostgreSQL with psycopg 3: "
             'pip install "ferryq[postgres]"'
         )
-    known = {option.keyword.decode() for option in wrapper.Database.pq.Conninfo.get_defaults()}
+    from ferryq.integrations.django.postgres import LIBPQ_OPTIONS
+
     given = wrapper.get_connection_params()
-    params = {name: given[name] for name in given if name in known and given[name] is not None}
+    params = {name: it for name, it in given.items() if name in LIBPQ_OPTIONS and it is not None}
     if role := wrapper.settings_dict["OPTIONS"].get("assume_role"):
         params["options"] = params.get("options", "") + " -c role=" + role.replace(" ", r"\ ")
     return "postgresql://?" + urlencode(params, quote_via=quote)
