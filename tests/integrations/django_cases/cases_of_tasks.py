@@ -9,7 +9,7 @@ from shop.tasks import task
 
 import ferryq
 from ferryq.integrations.django import app
-from ferryq.integrations.django.api import exceptions, task_backends
+from ferryq.integrations.django.api import exceptions, signals, task_backends
 from ferryq.testing import Sandbox
 
 ran = []
@@ -46,6 +46,11 @@ def use_connection(then_break=False):
 @task
 def not_a_number():
     return float("nan")
+
+
+@task
+def quote(text):
+    raise ValueError(text)
 
 
 def not_a_task():
@@ -105,6 +110,17 @@ class Tasks(TransactionTestCase):
         result.refresh()
         assert (result.return_value, len(result.errors)) == (2, 1)
         assert ran == ["RUNNING", "RUNNING"]
+
+    def test_a_failure_is_logged_without_its_text(self):
+        result = quote.enqueue("card 4111")
+        with self.assertLogs(signals.logger, "INFO") as logs:
+            self.sandbox.drain(raises=False)
+        result.refresh()
+
+        assert "card 4111" in result.errors[0].traceback
+        assert app.queue("default").dead_letters()[0].reason == "ValueError: card 4111"
+        assert "the task raised builtins.ValueError" in "".join(logs.output)
+        assert "card 4111" not in "".join(logs.output)
 
     def test_a_connection_is_reused_unless_left_unfit(self):
         for then_break in (False, True, False):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from django.utils import timezone
 
-from ferryq import Message, Reject, Retry, bodies, config
+from ferryq import Message, Reject, RequestFailed, Retry, bodies, config
 from ferryq.durations import seconds
 from ferryq.errors import ConfigError
 from ferryq.integrations.django import app
@@ -123,7 +123,12 @@ def _run(record: Record, message: Message[Call]) -> None:
         path = f"{type(error).__module__}.{type(error).__qualname__}"
         record.attempts.errors.append((path, "".join(traceback.format_exception(error))))
         message.checkpoint(record.attempts)
-        _finish(record, id, Status.FAILED, task)
+        try:
+            # Receivers log the exception in hand, and the task's own often quotes its arguments.
+            stand_in = RequestFailed(f"the task raised {path}; its result has the text")
+            raise stand_in.with_traceback(error.__traceback__) from None
+        except RequestFailed:
+            _finish(record, id, Status.FAILED, task)
         raise
     _finish(record, id, Status.SUCCESSFUL, task)
 
