@@ -7,11 +7,7 @@ from sqlalchemy.orm import Session
 
 import ferryq
 from ferryq.integrations.otel import instrument
-
-
-@pytest.fixture
-def database(sqlite_path):
-    return sqlite_path
+from tests.integrations.orm_sales import Sale
 
 
 @pytest.fixture
@@ -81,3 +77,17 @@ def test_a_failure_shows_its_type_but_no_body(app, spans):
     assert (handling.status.is_ok, handling.attributes["error.type"]) == (False, "ValueError")
     assert batch.attributes["ferryq.committed"] is False
     assert not any("secret" in span.to_json() for span in spans())
+
+
+def test_a_failed_flush_shows_on_its_messages_span(app, spans, orders):
+    @orders.transacted(batch=1)
+    def record(message, tx: Session):
+        tx.add(Sale(item=message.body))
+
+    orders.send_many(["tea", "tea"])
+    app.drain()
+
+    assert [span.attributes.get("error.type") for span in spans("process")] == [
+        None,
+        "IntegrityError",
+    ]

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ferryq import App, Message, Retry
 from ferryq.errors import needing_extra
 from ferryq.storage.rows import Draft, Extras, with_extras
-from ferryq.worker.handlers import Around, Form, Handler, ScopeMaker
+from ferryq.worker.handlers import Around, Form, Handler, Scope, ScopeMaker
 
 with needing_extra("otel"):
     from opentelemetry import propagate, trace
@@ -56,19 +56,24 @@ class Tracing:
         function = handler.function
         handling = self._handling_many if handler.form is Form.TRANSACTED_MANY else self._handling
 
-        def traced(given: Any, *tx: Any) -> Any:
+        def traced(message: Message[Any]) -> Any:
+            with self._handling(name, message):
+                return function(message)
+
+        def traced_in_batch(given: Any, scope: Scope) -> Any:
             with handling(name, given):
-                return function(given, *tx)
+                result = function(given, scope.tx)
+                scope.flush()
+                return result
 
         async def traced_async(message: Message[Any]) -> Any:
             with self._handling(name, message):
                 return await function(message)
 
-        return replace(
-            handler,
-            function=traced_async if handler.form is Form.ASYNC else traced,
-            scope=self._scope_maker(name, handler.scope) if handler.rules else None,
-        )
+        if handler.rules:
+            scope = self._scope_maker(name, handler.scope)
+            return replace(handler, function=traced_in_batch, scope=scope)
+        return replace(handler, function=traced_async if handler.form is Form.ASYNC else traced)
 
     @contextmanager
     def _handling(self, name: str, message: Message[Any]) -> Iterator[None]:
@@ -116,13 +121,14 @@ class Tracing:
                 raise
 
 
-class BatchScope(Around):
+class BatchScope:
     """A span for the batch's transaction."""
 
     def __init__(
         self, tracer: trace.Tracer, name: str, inner: ScopeMaker | None, connection: Any
     ) -> None:
-        super().__init__(inner, connection)
+        self.tx = Around(inner, connection)
+        """The handler's own scope, which `traced_in_batch` opens and flushes."""
         self._span = None
         if _batch.get() is None:
             self._span = tracer.start_span(
@@ -130,12 +136,15 @@ class BatchScope(Around):
             )
             _batch.set(self._span)
 
+    def flush(self) -> None:
+        """Done inside the message's span, where a failure must show."""
+
     def close(self, committed: bool) -> None:
         if self._span:
             _batch.set(None)
             self._span.set_attribute("ferryq.committed", committed)
             self._span.end()
-        super().close(committed)
+        self.tx.close(committed)
 
 
 def _attributes(operation: str, name: str) -> dict[str, str]:
