@@ -164,3 +164,12 @@ def test_an_unusable_database_fails_the_probe(mount, tmp_path):
     client = mount(ferryq.App(tmp_path / "notes.db"), auth=dashboard.ALREADY_AUTHENTICATED)
     assert client.get("healthz").status_code == client.get("metrics").status_code == 503
     assert "notes.db" not in client.get("healthz").text
+
+
+def test_an_id_is_found_as_written_or_else_without_spaces(mount, app):
+    client = mount(app, auth=dashboard.ALREADY_AUTHENTICATED)
+    for id, body in ((" a ", "spaced"), ("a", "trimmed")):
+        app.queue("mail").send(body, id=id)
+
+    for id, shown in ((" a ", "spaced"), ("a ", "trimmed"), (" ", "No message here has that id")):
+        assert shown in client.get("messages", params={"queue": "mail", "id": id}).text

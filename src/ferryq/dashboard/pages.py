@@ -99,7 +99,7 @@ def messages(request: Request) -> Response:
     outcome = OUTCOMES.get(query.get("did", ""), "")
     # Removing a queue's last message removes all trace of it, but the operator is still there.
     queue = asked.queue(request, may_be_empty=bool(outcome))
-    state, id = query.get("state", "ready"), query.get("id", "").strip()
+    state, id = query.get("state", "ready"), query.get("id", "")
     limit = min(_number(query.get("limit"), PAGE), MOST_MESSAGES)
     shown = _found(queue, id) if id else list(map(_shown, queue.browse(limit + 1, state=state)))
     return _page(
@@ -124,6 +124,8 @@ def _number(text: str | None, default: int) -> int:
 
 def _found(queue: Queue, id: str) -> list[Shown]:
     letter = queue.find(id)
+    if not letter and (trimmed := id.strip()):  # a pasted id often brings spaces along
+        letter = queue.find(trimmed)
     return [_shown(letter)] if letter else []
 
 
