@@ -5,7 +5,8 @@ import pytest
 from fastapi import FastAPI
 
 import ferryq
-from ferryq import dashboard
+from ferryq import dashboard, insight
+from tests.support.waiting import wait_until
 
 SECRET = "correct-horse"
 NAME = "eu/orders ?&#%2F <b>"
@@ -173,3 +174,16 @@ def test_an_id_is_found_as_written_or_else_without_spaces(mount, app):
 
     for id, shown in ((" a ", "spaced"), ("a ", "trimmed"), (" ", "No message here has that id")):
         assert shown in client.get("messages", params={"queue": "mail", "id": id}).text
+
+
+def test_a_name_cannot_reverse_the_words_after_it(mount, app):
+    for name in ("a\u202eb", "mail"):
+        app.queue(name).handler()(lambda message: None)
+    app.queue("a\u202eb").pause()
+    app.queue("a\u202eb").send(1)
+    with app.worker():
+        wait_until(lambda: insight.overview(app).workers)
+        page = mount(app, auth=dashboard.ALREADY_AUTHENTICATED).get("").text
+
+    assert r"a\u202eb, mail" in page
+    assert "\u202e" not in page

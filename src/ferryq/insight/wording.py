@@ -16,6 +16,7 @@ CLOSED: dict[str, str] = {
     Closed.STOPPING: "worker stopping",
 }
 _NAMES = {level: name for name, level in NAMED.items()}
+_DIRECTIONS = {code: f"\\u{code:x}" for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 _UNITS = (("d", 172800, 86400), ("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1))
 
 
@@ -51,8 +52,14 @@ def share(value: float | None) -> str:
     return NOTHING if value is None else f"{int(value * 1000 + 1e-9) / 10:g}%"
 
 
+def name(text: str) -> str:
+    """Spells out the controls of direction, which would reverse the words that follow."""
+    return text.translate(_DIRECTIONS)
+
+
 def some(names: list[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+    rest = f" and {len(names) - most:,} more" if names[most:] else ""
+    return ", ".join(map(name, names[:most])) + rest
 
 
 def closings(queue: QueueView) -> list[tuple[str, float]]:
