@@ -7,7 +7,7 @@ from ferryq.policy.priority import NAMED
 NOTHING = "\N{EN DASH}"
 CLOSED: dict[str, str] = {
     Closed.FULL: "full",
-    Closed.SINGLE: "stretch of singles",
+    Closed.SINGLE: "in a stretch of singles",
     Closed.TIME: "out of time",
     Closed.PLAIN_NEXT: "plain message next",
     Closed.NOTHING_READY: "nothing more ready",
