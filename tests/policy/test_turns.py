@@ -34,6 +34,19 @@ def test_weighted_queues_share_and_do_not_save_up():
     assert served["a"] / served["b"] == pytest.approx(4, rel=0.1)
 
 
+def test_a_bands_weight_is_divided_among_the_queues_that_have_it():
+    order = QueueOrder("ab", by_band={"high": 8, "low": 2}, strict=False)
+    order.weigh({"a": {"high", "low"}, "b": {"low"}})
+    assert order.band_weights == {"high": 8, "low": 1}
+    assert turns(order, {"a": 10, "b": -10}, 100, wanted=9) == {"a": 450, "b": 50}
+
+
+def test_weights_limit_for_how_long_a_slot_is_lent():
+    assert QueueOrder("a", by_band={"high": 9}, strict=False).lent_by("a", -10) == 9
+    assert QueueOrder("ab", {"a": 6, "b": 2}, strict=True).lent_by("b", 0) == 3
+    assert QueueOrder("a", strict=False).lent_by("a", 0) == float("inf")
+
+
 def test_the_least_urgent_handler_lends_first_unless_it_is_slow_to():
     low, normal, high = (0, -10), (0, 0), (0, 10)
     assert should_lend(low, [low, normal], waiting=high, waited=0)

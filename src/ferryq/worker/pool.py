@@ -13,6 +13,7 @@ from ferryq.worker.agenda import Agenda
 from ferryq.worker.desk import Desk
 from ferryq.worker.feed import Feed
 from ferryq.worker.handlers import Form
+from ferryq.worker.lending import Lending
 from ferryq.worker.plain import AsyncRun, PlainRun
 from ferryq.worker.plans import PoolPlan
 from ferryq.worker.run import Run
@@ -50,8 +51,7 @@ class Pool:
         """The most slots in use at once, since that was last reported."""
         self.batch_ended: Callable[[float], None] = lambda _: None
         self._scaler = Scaler(*plan.concurrency) if len(set(plan.concurrency)) > 1 else None
-        self._waiting: tuple[Rank, float] | None = None
-        """The best work that has no slot, and since when."""
+        self._lending = Lending(self._order, self.feeds, self.runs)
 
     # Hearing of work
 
@@ -80,8 +80,8 @@ class Pool:
             others = [run.feed for run in list(self.runs)]
         for each in (feed, *others):
             each.overtake(rank)
-        if crowded and not (waits_for_share or (self._waiting and self._waiting[0] >= rank)):
-            self._waiting = rank, monotonic()
+        if crowded and not waits_for_share:
+            self._lending.heard_of(rank)
 
     def _has_backlog(self, feed: Feed, priority: int) -> bool:
         if priority in feed.lanes.levels:
@@ -115,7 +115,7 @@ class Pool:
                     break
                 paused.remove(first)
                 first.resume()
-        self._note_waiting(saturated=free <= 0)
+        self._lending.left_waiting(self.agenda.tops if free <= 0 else {})
         if len(self.agenda.active) == 1 and not paused and self.is_open:
             self._claim_ahead(*self.agenda.active.values())
 
@@ -233,7 +233,7 @@ class Pool:
             self._desk.wake_in(handler.rules.timeout / 4)
         else:
             kind = AsyncRun if handler.form is Form.ASYNC else PlainRun
-            run = kind(feed, self._ended, self._should_lend)
+            run = kind(feed, self._ended, self._lending.should_lend)
         self.runs[run] = None
         self.busiest = max(self.busiest, len(self.runs))
         run.start()
@@ -298,31 +298,3 @@ class Pool:
             self.batches.remove(run)
             self._desk.writer_taken = False
             self.batch_ended(monotonic() - run.started_at)
-
-    # Preemption
-
-    def _note_waiting(self, *, saturated: bool) -> None:
-        tops = self.agenda.tops if saturated else {}
-        if self._order.weighted:  # a backlog that has had a turn waits for its next
-            tops = {
-                name: top for name in tops if (top := self.feeds[name].lanes.newcomer) is not None
-            }
-        best = max(((self.feeds[name].place, top) for name, top in tops.items()), default=None)
-        if best is None:
-            self._waiting = None
-        elif not self._waiting or self._waiting[0] != best:
-            self._waiting = best, monotonic()
-
-    def _should_lend(self, run: PlainRun) -> bool:
-        """Asked on the handler's own thread."""
-        self._desk.hear()
-        if not (waiting := self._waiting) or not (own := run.rank):
-            return False
-        others = (r.rank for r in list(self.runs) if isinstance(r, PlainRun) and not r.paused)
-        lends = preemption.should_lend(
-            own, filter(None, others), waiting[0], monotonic() - waiting[1]
-        )
-        if lends:
-            self._waiting = None
-            run.lends_until = self._order.claimed + self._order.lent_by(run.feed.name, own[1])
-        return lends
