@@ -130,6 +130,7 @@ def test_a_record_is_numbered_by_its_first_line(content, lines):
         ("name\nSmith, Ann\nJones, Bo", "line 2: the header on line 1"),
         ("price\n1,5\n2,5", "line 2: the header on line 1"),
         ("name\nAnn\nBob\nSmith,Carl\nJones,Di", "line 4: the header on line 1"),
+        ("Exported by,Anna\n,\nitem,qty\ntea,2", "line 1: this or line 3 may be the header"),
         ("Sales,,\nitem,2023,2024\ntea,1,2", "remove line 1 if it is a title"),
         ("\ufeffa,b\n1,2\n\ufeffa,b\n3,4", "line 3: another file begins here"),
         ("a,,b\n1,2,3", "line 2: column 2 has a value but no name"),
@@ -160,6 +161,19 @@ def test_a_record_is_numbered_by_its_first_line(content, lines):
 def test_a_bad_file_is_refused_with_its_line_and_cause(content, complaint):
     with pytest.raises(InvalidMessage, match=re.escape(complaint)):
         bodies(content)
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("name, city\nAnn, Oslo\n\nBob,Rome\nCy,Bonn", 3),
+        ("email\na@x.se\nb@x.se;c@x.se\nd@x.se;e@x.se", 3),
+        ("email\nb@x.se;c@x.se\nd@x.se;e@x.se", 2),
+        ("tags\nred\nred|blue\ngreen|blue", 3),
+    ],
+)
+def test_records_are_not_taken_for_titles(text, count):
+    assert len(bodies(text, "records.csv")) == count
 
 
 def test_a_skipped_title_is_mentioned(caplog):

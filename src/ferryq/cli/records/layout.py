@@ -10,6 +10,7 @@ SAMPLE_ROWS = 50
 MAX_TITLE_ROWS = 10
 MAX_BARE_TITLES = 2
 DATE = re.compile(r"\s*\d{1,4}([-./])\d{1,2}\1\d{1,4}([ T][\d:]+)?\s*")
+ADDRESS = re.compile(r"\s*[^\s@]+@[\w-]+\.\S+\s*")
 NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,:/ -]*")
 
 
@@ -18,6 +19,8 @@ class Layout(NamedTuple):
     header_line: int
     spaced: bool = False
     titled: bool = False
+    rival_line: int | None = None
+    """A later line that may as well be the header."""
 
 
 class _Row(NamedTuple):
@@ -52,7 +55,8 @@ def _reading(
         _agreement(rows[index:]),
     )
     spaced = all(map(_is_spaced, rows[index : index + 2]))
-    return merit, Layout(separator, header.line, spaced, titled=index > 0)
+    rival = rows[1].line if not index and _may_follow_a_title(rows[1:]) else None
+    return merit, Layout(separator, header.line, spaced, index > 0, rival)
 
 
 def _sample(lines: list[str], separator: str) -> list[_Row]:
@@ -85,19 +89,34 @@ def _header_index(rows: list[_Row], expect_field: str | None) -> int:
 
 def _is_set_apart(row: _Row, above: list[_Row]) -> bool:
     """The commas of a sentence, or a date beside it, make a title look as full as a header."""
-    under_prose = all(map(_is_spaced, above)) and not _is_spaced(row)
+    under_table = len(above) > 1 and all(each.filled == row.filled for each in above)
+    under_prose = all(map(_is_spaced, above)) and not _is_spaced(row) and not under_table
     under_date = len(above) == 1 and bool(DATE.fullmatch(above[0].cells[-1]))
     return row.follows_gap and _all_words(row) and (under_prose or under_date)
 
 
+def _may_follow_a_title(rows: list[_Row]) -> bool:
+    """Under the first row, one gap, and then words over a column of numbers."""
+    if len(rows) < 2 or not rows[0].follows_gap or rows[1].follows_gap:
+        return False
+    first, *body = rows
+    columns = zip(*(row.cells for row in body), strict=False)
+    is_full = first.filled == len(first.cells)
+    return is_full and _all_words(first) and any(all(map(NUMBER.fullmatch, it)) for it in columns)
+
+
 def _is_column(above: list[_Row], below: list[_Row]) -> bool:
     """Many bare lines, and then only words: a list of names, some of which have a comma."""
-    are_bare = len(above) > MAX_BARE_TITLES and all(len(row.cells) == 1 for row in above)
-    return are_bare and all(map(_all_words, below))
+    values = {cell for row in (*above[1:], *below[1:]) for cell in row.cells}
+    recurs = len(above) > 1 and not values.isdisjoint(filter(None, below[0].cells))
+    are_bare = all(len(row.cells) == 1 for row in above)
+    return are_bare and (len(above) > MAX_BARE_TITLES or recurs) and all(map(_all_words, below))
 
 
 def _reads_as_header(row: _Row) -> bool:
     """Not so `tea,2` or `Smith, Ann`, which are more likely values with a stray comma."""
+    if any(map(ADDRESS.fullmatch, row.cells)):
+        return False
     if row.follows_gap:
         return not NUMBER.fullmatch(row.cells[0])
     return not _is_spaced(row) and _all_words(row)

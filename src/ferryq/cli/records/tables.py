@@ -19,6 +19,12 @@ log = logging.getLogger("ferryq")
 def read_table(source: Text, separators: str, expect_field: str | None) -> Records:
     csv.field_size_limit(MAX_RECORD_BYTES)
     layout = _layout(source, separators, expect_field)
+    if layout.rival_line:
+        raise source.error(
+            layout.header_line,
+            f"this or line {layout.rival_line} may be the header: "
+            "remove this line if it is a title, or else the empty row under it",
+        )
     rows = _rows(source, layout)
     header_line, header = next(rows, (1, []))
     names = _column_names(header, source, header_line)
