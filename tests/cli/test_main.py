@@ -122,3 +122,10 @@ def test_ordinary_text_is_left_alone():
 
 def test_paused_levels_are_described_briefly():
     assert describe_levels(BANDS["low"] | {5, 6, 7, 9}) == "priority low, 5 to 7, 9"
+
+
+def test_a_closed_pipe_ends_a_command_quietly(cli):
+    cli("send", "orders", "-d", "shop.db", input='{"item": "tea"}\n' * 5000)
+    process = cli.start("peek", "orders", "-d", "shop.db", "--limit", "5000")
+    process.stdout.close()
+    assert (process.wait(60), process.stderr.read()) == (141, "")

@@ -3,6 +3,7 @@ import os
 import signal
 from contextlib import suppress
 from subprocess import TimeoutExpired
+from textwrap import dedent
 from urllib.request import urlopen
 
 import psutil
@@ -195,3 +196,51 @@ def test_processes_follow_the_backlog_up_to_the_most_and_down_to_zero(shop, app)
 
     jobs.send("wakes one", delay=0.2)
     wait_until(lambda: len(running(shop)) == 3)
+
+
+STUCK = """
+    import asyncio, subprocess, time
+    from pathlib import Path
+    import ferryq
+
+    app = ferryq.App()
+
+    @app.queue("jobs", attempts=1).handler(timeout=1)
+    async def wait_in_a_thread(message):
+        await asyncio.to_thread(time.sleep, 600)
+
+    @app.queue("tools").handler()
+    def run_a_tool(message):
+        tool = subprocess.Popen(["sleep", "600"])
+        Path(f"running-{tool.pid}").touch()
+        tool.wait()
+"""
+
+
+@sqlite_only
+@pytest.mark.parametrize("processes", [[], ["--processes", "1"]], ids=["alone", "supervised"])
+def test_a_thread_that_a_handler_left_does_not_keep_the_process(command, app, processes):
+    command.write("stuck.py", STUCK)
+    app.queue("jobs").send(1)
+    result = command.run("worker", "stuck:app", "--drain", *processes)
+    assert (result.returncode, result.stdout) == (1, "0 handled, 1 failed, 1 dead, 0 commits\n")
+
+
+@sqlite_only
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_what_a_handler_started_ends_with_its_supervisor(command, app, number):
+    command.write("stuck.py", STUCK)
+    app.queue("tools").send(1)
+    supervisor = command.start("worker", "stuck:app", "--processes", "1", "--grace", "0")
+    [tool] = wait_until(lambda: running(command))
+    supervisor.send_signal(number)
+    wait_until(lambda: not alive(tool))
+
+
+@pytest.mark.parametrize("processes", [[], ["--processes", "1"]], ids=["alone", "supervised"])
+def test_a_relative_database_stays_put_when_the_app_changes_directory(cli, processes):
+    (cli.directory / "data").mkdir()
+    cli.write("moving.py", f"import os\nos.chdir('data')\n{dedent(SHOP)}")
+    cli.write("data/gate", "")
+    cli("send", "jobs", "-d", "shop.db", input="{}")
+    assert cli.json("worker", "moving:app", "--drain", "-d", "shop.db", *processes)["handled"] == 1

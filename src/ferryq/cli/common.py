@@ -89,15 +89,17 @@ def load_app(
 ) -> App:
     """The user's own app, from `module:name`, looked for in the current directory first."""
     broker_flag = broker if broker != os.environ.get("FERRYQ_BROKER") else None
-    # Set before the import, as a module may use its app straight away.
-    flags = {"DATABASE": _given(database), "BROKER": broker, "CONFIG": config and config.absolute()}
+    # Set before the import, as a module may use its app or change directory straight away.
+    location = (given := _given(database)) and open_database(given).location
+    config = config and config.absolute()
+    flags = {"DATABASE": location, "BROKER": broker, "CONFIG": config}
     os.environ.update({f"FERRYQ_{name}": str(value) for name, value in flags.items() if value})
     app = _imported(target)
     if config and app.config_path and app.config_path.resolve() != config.resolve():
         raise _overruled(target, "config", f"settings file, {app.config_path}")
     if broker_flag and app.given_broker not in (None, broker_flag):
         raise _overruled(target, "broker", "broker")
-    if database and open_database(database).location != app.store.database.location:
+    if location and location != app.store.database.location:
         raise _overruled(target, "database", f"database, {app.store.database.label}")
     return app
 

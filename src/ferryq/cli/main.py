@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from ferryq.cli.exits import leave
 from ferryq.cli.terminal import complain, explain
 
 # Each is a function of its own name, or a Typer of subcommands, in this module of the package.
@@ -56,7 +57,7 @@ def main() -> NoReturn:
             raise
         complain(explain(error))
         status = FAILED
-    sys.exit(status)
+    leave(status)
 
 
 def _run(arguments: list[str]) -> int:
@@ -66,7 +67,12 @@ def _run(arguments: list[str]) -> int:
     command = typer.main.get_command(_program(names))
     gc.freeze()  # What is loaded so far lasts until the exit, so searching it is wasted time.
     gc.enable()
-    return int(command(arguments, prog_name="ferryq", standalone_mode=False) or 0)
+    try:
+        return int(command(arguments, prog_name="ferryq", standalone_mode=False) or 0)
+    except SystemExit as end:
+        if isinstance(end.__context__, BrokenPipeError):  # which Typer turns into status 1
+            raise end.__context__ from None
+        raise
 
 
 def _program(names: Iterable[str]) -> typer.Typer:

@@ -1,7 +1,8 @@
 """`ferryq worker`: run an app's handlers, in this process or in several."""
 
 import logging
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -43,8 +44,10 @@ class Recipe:
     flags: Options
     drain: bool
     log_format: LogFormat | None
+    directory: Path = field(default_factory=Path.cwd)
 
     def __call__(self) -> Worker:
+        os.chdir(self.directory)  # which importing the app may have left
         app = self.app()
         return Worker(self.plan(app), app.store)
 

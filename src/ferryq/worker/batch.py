@@ -13,7 +13,7 @@ from ferryq.policy.batching import Closed
 from ferryq.storage.database import lending
 from ferryq.storage.link import Link, Terms
 from ferryq.storage.rows import Reply, Row, Setback
-from ferryq.worker import delivery
+from ferryq.worker import delivery, slots
 from ferryq.worker.delivery import Call
 from ferryq.worker.desk import LOOK_AROUND_EVERY
 from ferryq.worker.failures import HandlerTimeout, Unfit
@@ -87,6 +87,7 @@ class Batch:
         return self.decided
 
     def abandon(self) -> None:
+        slots.left_behind.set()
         try:
             self.link.abandon()
         finally:

@@ -18,7 +18,7 @@ from ferryq.policy.ordering import Rank
 from ferryq.policy.retry import AFTER_OUTAGE
 from ferryq.storage.rings import Ring
 from ferryq.storage.rows import Extras, Reply, Row
-from ferryq.worker import delivery
+from ferryq.worker import delivery, slots
 from ferryq.worker.delivery import Call
 from ferryq.worker.desk import LOOK_AROUND_EVERY, PAUSE_AFTER_OUTAGE
 from ferryq.worker.failures import HandlerTimeout, Unfit
@@ -151,6 +151,7 @@ class PlainRun(Run):
 
     def abandon(self) -> None:
         self.abandoned = True
+        slots.left_behind.set()
         self._unfinished.clear()
         self.end()
 

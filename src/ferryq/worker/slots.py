@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 Job = Callable[[], object]
 Inbox = SimpleQueue[tuple[Job, Job] | None]
 
+left_behind = threading.Event()
+"""Set once this process has given up on a handler that was still running."""
+
 
 class Slots:
     """A thread cannot be killed, so these are daemons: a stuck one is simply left behind."""

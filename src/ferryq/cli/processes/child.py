@@ -5,9 +5,11 @@ sends its status whenever that changes. The system closes the connection however
 ends, so a child always learns that it is alone.
 """
 
+import atexit
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +19,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, Pipe
 from time import monotonic, sleep
 
+from ferryq.cli.exits import leave
 from ferryq.cli.terminal import explain
 from ferryq.errors import FerryqError, Unavailable
 from ferryq.running import Worker
@@ -74,6 +77,7 @@ class Child:
                 self.status = self.connection.recv()
         if exit_status is not None:
             self.connection.close()
+            _kill_group(self.process.pid)
         return exit_status
 
     def _tell(self, message: object) -> None:
@@ -81,21 +85,29 @@ class Child:
             self.connection.send(message)
 
 
+def _kill_group(leader: int) -> None:
+    """Whatever a worker's handlers started is in its process group."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
-    sys.exit(_Supervised(Connection(descriptor)).run())
+    supervised = _Supervised(Connection(descriptor))
+    leave(supervised.run(), supervised.end_if_orphaned)
 
 
 class _Supervised:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._worker: Worker | None = None
-        self._finished = False
+        self._finished = self._orphaned = False
         self._fatal: str | None = None
         self._sent = Status()
         self._sending = threading.Lock()
 
     def run(self) -> int:
+        atexit.register(self.end_if_orphaned)  # first, so that it follows the app's own
         try:
             making = self._connection.recv_bytes()
             threading.Thread(target=self._obey, name="ferryq supervision", daemon=True).start()
@@ -123,10 +135,15 @@ class _Supervised:
                 if self._connection.poll(STATUS_EVERY):
                     self._stop(self._connection.recv())
                 self._send_status()
+        self._orphaned = True
         grace = self._worker.plan.grace if self._worker else 0
         self._stop(grace)
         sleep(grace + OVERTIME)
-        os._exit(1)
+        self.end_if_orphaned()
+
+    def end_if_orphaned(self) -> None:
+        if self._orphaned:
+            _kill_group(os.getpid())
 
     def _stop(self, grace: float) -> None:
         if not self._worker:  # still importing, so it holds no messages
