@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 from azure.core.exceptions import ResourceNotFoundError
+from azure.servicebus import ServiceBusSender
 from azure.servicebus.management import ServiceBusAdministrationClient
 
 import ferryq
+from ferryq.brokers import outbox
 from ferryq.brokers.layout import TopicLayout
 from tests.support.waiting import wait_until
 
@@ -140,3 +142,30 @@ def test_a_filter_on_a_property_that_rules_cannot_see_loses_nothing(open_app, sc
     topic.send("text", properties={"tags": "new"})
     app.drain()
     assert sorted(seen) == ["list", "text"]
+
+
+@pytest.mark.parametrize("number", [2**31, -(2**31) - 1, 2**63 - 1])
+def test_rules_see_a_long_integer(shop, scratch_name, number):
+    topic, seen = shop.app.topic(f"{scratch_name}-events"), []
+    topic.subscription("exact", {"at": number}).handler()(lambda it: seen.append(it.properties))
+    shop.app.provision()
+    topic.send("direct", properties={"at": number})
+    topic.send_many(["relayed"], properties={"at": number})
+    assert shop.rows == 0
+    shop.app.drain()
+    assert seen == [{"at": number}] * 2
+
+
+def test_an_error_of_the_sdks_transport_is_no_messages_fault(shop, monkeypatch):
+    send = ServiceBusSender.send_messages
+
+    def fail_once(*arguments, **options):
+        monkeypatch.setattr(ServiceBusSender, "send_messages", send)
+        raise ConnectionResetError
+
+    monkeypatch.setattr(ServiceBusSender, "send_messages", fail_once)
+    shop.orders.send_many(["tea"])
+    shop.app.store.database.skew.seconds += outbox.LEASE
+    shop.orders.transacted()(shop.record)
+    shop.app.drain()
+    assert (shop.sales, shop.rows) == (["tea"], 0)

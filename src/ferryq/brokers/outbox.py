@@ -17,7 +17,7 @@ from ferryq.brokers import packing, receipts
 from ferryq.brokers.base import Broker
 from ferryq.brokers.declared import OUTBOX, layout_of
 from ferryq.brokers.envelope import STAMP, Envelope, from_stamp
-from ferryq.errors import CommitUnknown, FerryqError, InvalidMessage, StorageError, Unavailable
+from ferryq.errors import CommitUnknown, FerryqError, InvalidMessage, Unavailable
 from ferryq.limits import MIB
 from ferryq.policy.priority import HIGHEST
 from ferryq.storage import browsing, settlement
@@ -33,6 +33,7 @@ LAST_RELAY_SECONDS = 3.0
 # If a crash undoes a lease or a deletion, the message is merely relayed again.
 REPEATABLE = Terms(durable=False)
 RING = Ring("ready", OUTBOX)
+DAMAGED = "its row in the outbox was damaged, and only its body and priority are left"
 
 WAITING = "ferryq_messages where queue = :outbox and state = 0"
 NEXT_LINE = f"""
@@ -40,7 +41,7 @@ NEXT_LINE = f"""
     order by priority desc, tenant desc limit 1
 """
 HEAD_OF_LINE = f"""
-    select seq, ready_at, length(body) + length(extras) from {WAITING}
+    select seq, ready_at, length(body) + coalesce(length(extras), 0) from {WAITING}
     and priority = :priority and tenant between :name and :name order by tenant, seq limit :most
 """
 SENT_BY = f"select 1 from {WAITING} and sent_at <= :moment limit 1"
@@ -138,10 +139,13 @@ class Relay:
                 yield seq, size
 
     def _relay(self, name: str, rows: list[Row], lease: Lease) -> None:
-        envelopes = [it for row in rows if (it := from_stamp({STAMP: row.extras}, row.body))]
-        if len(envelopes) < len(rows):
-            raise StorageError(f"a row of {OUTBOX!r} for {name!r} is damaged: delete it")
-        refused = self._publish(lease.declarations, name, envelopes)
+        envelopes, refused = [], []
+        for row in rows:
+            if envelope := from_stamp({STAMP: row.extras}, row.body):
+                envelopes.append(envelope)
+            else:
+                refused.append((_salvaged(row), DAMAGED))
+        refused += self._publish(lease.declarations, name, envelopes)
         with self._database.transaction(REPEATABLE) as link:
             deleted = link.run(DELETE_ROWS, seqs=[row.seq for row in rows], until=lease.until)
             for envelope, reason in refused if deleted else ():
@@ -158,12 +162,23 @@ class Relay:
         """Gives those that the broker will never take, with its reasons."""
         try:
             self._broker.publish(layout_of(declarations, name), envelopes)
+            return []
         except InvalidMessage as refusal:
-            if not (half := len(envelopes) // 2):
-                return [(envelopes[0], str(refusal))]
-            halves = envelopes[:half], envelopes[half:]
-            return [each for part in halves for each in self._publish(declarations, name, part)]
-        return []
+            reason = str(refusal)
+        except FerryqError:
+            raise
+        except Exception as error:  # Transports translate their own, so a message has caused it.
+            reason = f"relaying it failed: {error!r}"
+        if not (half := len(envelopes) // 2):
+            return [(envelope, reason) for envelope in envelopes]
+        halves = envelopes[:half], envelopes[half:]
+        return [each for part in halves for each in self._publish(declarations, name, part)]
+
+
+def _salvaged(row: Row) -> Envelope:
+    return Envelope(
+        token=row.id, id=row.id, sent_at=row.sent_at, body=row.body, priority=row.priority
+    )
 
 
 class RelayThread(threading.Thread):
@@ -206,6 +221,6 @@ class RelayThread(threading.Thread):
             try:
                 while self._relay.step() and not self._stopping:
                     pass
-            except FerryqError as error:
+            except Exception as error:  # Nothing would start this thread again.
                 log.warning("messages wait in the outbox: %s", error)
             self._stepping = False

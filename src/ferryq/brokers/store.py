@@ -17,7 +17,6 @@ from ferryq.brokers.envelope import scalars
 from ferryq.brokers.inbox import Holding
 from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.source import BrokerSource
-from ferryq.errors import FerryqError
 from ferryq.storage import declarations as stored
 from ferryq.storage import replies, routing, sending, workers
 from ferryq.storage.counting import Tally
@@ -161,7 +160,7 @@ class BrokerStore(Store):
         try:
             while owed > 0 and monotonic() >= self._relay_from and (count := self._relay.step()):
                 owed -= count
-        except FerryqError as error:
+        except Exception as error:
             log.warning("messages wait in the outbox for a worker to relay them: %s", error)
             self._relay_from = monotonic() + RELAY_PAUSE
 

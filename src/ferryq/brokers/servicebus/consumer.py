@@ -15,7 +15,7 @@ from ferryq.brokers.consumer import Buffer, Capacity, Consumer, Delivery
 from ferryq.brokers.layout import Lane
 from ferryq.brokers.servicebus import wire
 from ferryq.brokers.servicebus.sdk import translated
-from ferryq.errors import FerryqError, Unavailable
+from ferryq.errors import FerryqError
 
 # A receive returns what it has only when a read times out, so this bounds urgency.
 READ_SECONDS = 0.05
@@ -77,8 +77,6 @@ class _Receiver(threading.Thread):
                     self._serve(receiver)
             except FerryqError as error:
                 self._buffer.trouble = error
-            except Exception as error:  # The SDK lets some of its transport's errors through.
-                self._buffer.trouble = Unavailable(f"receiving from Service Bus failed: {error!r}")
             self._lose(list(self._renew_at))  # locks go with their connection
             self._closing.wait(RECONNECT_SECONDS)
 

@@ -10,7 +10,7 @@ from azure.servicebus.management import ServiceBusAdministrationClient
 
 from ferryq.brokers.base import not_provisioned
 from ferryq.brokers.servicebus import ServiceBus
-from ferryq.errors import ConfigError, InvalidMessage, StorageError, Unavailable
+from ferryq.errors import ConfigError, FerryqError, InvalidMessage, StorageError, Unavailable
 
 NAME = "Service Bus"
 # The broker retries within its own patience, which the SDK's retries would multiply.
@@ -48,6 +48,10 @@ def translated(entity: str) -> Iterator[None]:
         yield
     except http.AzureError as error:
         raise _translate(error, entity) from None
+    except FerryqError:
+        raise
+    except Exception as error:  # The SDK lets some of its transport's errors through.
+        raise Unavailable(f"{NAME} is unavailable ({error!r}): try again") from None
 
 
 def _translate(error: http.AzureError, entity: str) -> Exception:

@@ -108,4 +108,8 @@ def _fits(batch: ServiceBusMessageBatch, message: ServiceBusMessage) -> bool:
         batch.add_message(message)
     except MessageSizeExceededError:
         return False
+    except Exception as error:  # It only encodes, so the message is at fault.
+        raise InvalidMessage(
+            f"message {message.message_id!r} cannot be encoded for Service Bus: {error!r}"
+        ) from None
     return True

@@ -28,7 +28,7 @@ def encode(envelope: Envelope, level: str) -> ServiceBusMessage:
             f"and this one has {len(envelope.id)}: shorten it"
         )
     # The stamp has every property. These copies are for rules, and for other consumers.
-    copies = scalars(envelope.properties)
+    copies = {name: _typed(value) for name, value in scalars(envelope.properties).items()}
     return ServiceBusMessage(
         envelope.body,
         message_id=envelope.id,
@@ -36,6 +36,12 @@ def encode(envelope: Envelope, level: str) -> ServiceBusMessage:
         content_type=envelope.content_type,
         application_properties={**copies, LEVEL: level, STAMP: envelope.stamp()},  # type: ignore[dict-item]
     )
+
+
+def _typed(value: object) -> object:
+    """The SDK writes every integer in 32 bits, unless it is given the AMQP type."""
+    is_long = isinstance(value, int) and not -(2**31) <= value < 2**31
+    return {"TYPE": "LONG", "VALUE": value} if is_long else value
 
 
 def decode(message: ServiceBusReceivedMessage, entity: str) -> Envelope:
