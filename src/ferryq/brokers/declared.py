@@ -43,3 +43,7 @@ def fingerprint(declarations: Declarations, name: str) -> str:
     """Stored by `provision`, to tell later whether the broker has what is declared."""
     written = msgspec.json.encode(layout_of(declarations, name), order="sorted")
     return hashlib.sha256(written).hexdigest()[:16]
+
+
+def is_provisioned(declarations: Declarations, name: str) -> bool:
+    return declarations[name].provisioned == fingerprint(declarations, name)

@@ -1,31 +1,36 @@
 """The outbox: sends that commit with a transaction, and are then relayed to the broker.
 
-Each is a row of a reserved queue, with its destination for a tenant and its stamp for extras, so a
-relay that is repeated publishes the same token. A relay leases the head of a line by moving its
-`ready_at`. That keeps the line in order, and holds no lock while the broker is being waited for.
+Each is a row of a reserved queue, with its destination for a tenant, its stamp for extras and, if
+that is a topic, its subscriptions for a kind. So a relay that is repeated publishes the same token.
+A relay leases the head of a line by moving its `ready_at`. That keeps the line in order, and holds
+no lock while the broker is being waited for.
 """
 
 import logging
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from ferryq.brokers import packing, receipts
+import msgspec
+
+from ferryq.brokers import addressing
+from ferryq.brokers.addressing import Addressed
 from ferryq.brokers.base import Broker
 from ferryq.brokers.declared import OUTBOX, layout_of
 from ferryq.brokers.envelope import STAMP, Envelope, from_stamp
 from ferryq.errors import CommitUnknown, FerryqError, InvalidMessage, Unavailable
 from ferryq.limits import MIB
 from ferryq.policy.priority import HIGHEST
-from ferryq.storage import browsing, settlement
+from ferryq.storage import browsing
 from ferryq.storage.database import Database
 from ferryq.storage.declarations import Catalog, Declarations
 from ferryq.storage.link import Link, Terms
 from ferryq.storage.rings import Ring
-from ferryq.storage.rows import Row, Setback
+from ferryq.storage.rows import Row
 
 LEASE = 20.0
 STEP, STEP_BYTES = 2000, 8 * MIB
@@ -52,13 +57,17 @@ DELETE_ROWS = "delete from ferryq_messages where seq in :seqs and ready_at = :un
 log = logging.getLogger("ferryq")
 
 
-def put(link: Link, name: str, envelopes: Sequence[Envelope]) -> None:
+def put(link: Link, sends: Sequence[Addressed]) -> None:
+    """All are to one destination."""
+    name, envelopes = sends[0].name, [sent.envelope for sent in sends]
     shared = {"queue": OUTBOX, "tenant": name, "sent_at": envelopes[0].sent_at, "ready_at": 0.0}
     columns: dict[str, Sequence[object]] = {
         "priority": [envelope.priority for envelope in envelopes],
         "extras": [envelope.stamp().encode() for envelope in envelopes],
         "body": [envelope.body for envelope in envelopes],
     }
+    if sends[0].queues != [name]:
+        columns["kind"] = [msgspec.json.encode(sent.queues).decode() for sent in sends]
     if len(envelopes) == 1:
         link.insert_one(shared | {name: one for name, (one,) in columns.items()}, None, RING)
     else:
@@ -106,7 +115,7 @@ class Relay:
         for name, group in groupby(lease.rows, attrgetter("tenant")):
             self.refusals.pop(name, None)
             try:
-                self._relay(name, list(group), lease)
+                self._relay(list(group), lease)
             except (Unavailable, CommitUnknown) as error:
                 failure = error
             except FerryqError as error:
@@ -138,30 +147,31 @@ class Relay:
                     break
                 yield seq, size
 
-    def _relay(self, name: str, rows: list[Row], lease: Lease) -> None:
-        envelopes, refused = [], []
-        for row in rows:
-            if envelope := from_stamp({STAMP: row.extras}, row.body):
-                envelopes.append(envelope)
+    def _relay(self, rows: list[Row], lease: Lease) -> None:
+        leaving: list[Addressed] = []
+        staying: list[tuple[Addressed, str | None]] = []
+        for sent, damage in map(_unpacked, rows):
+            if not damage and addressing.may_publish(lease.declarations, sent):
+                leaving.append(sent)
             else:
-                refused.append((_salvaged(row), DAMAGED))
-        refused += self._publish(lease.declarations, name, envelopes)
+                staying.append((sent, damage))
+        staying += self._publish(lease.declarations, leaving) if leaving else []
         with self._database.transaction(REPEATABLE) as link:
-            deleted = link.run(DELETE_ROWS, seqs=[row.seq for row in rows], until=lease.until)
-            for envelope, reason in refused if deleted else ():
-                log.warning("%s: message %r is a dead letter: %s", name, envelope.id, reason)
-                row = receipts.park(
-                    link, name, packing.row_of(lease.declarations, name, envelope, 0)
-                )
-                settlement.set_back(link, name, [Setback(row, False, None, reason)])
+            if link.run(DELETE_ROWS, seqs=[row.seq for row in rows], until=lease.until):
+                declarations = self._catalog.current(link)
+                for sent, reason in staying:
+                    addressing.park(link, declarations, sent, reason)
+                for sent in leaving if declarations is not lease.declarations else ():
+                    addressing.park_missed(link, declarations, sent)
             link.rings.add(RING)  # Others may have passed this line by while it was leased.
 
     def _publish(
-        self, declarations: Declarations, name: str, envelopes: list[Envelope]
-    ) -> list[tuple[Envelope, str]]:
+        self, declarations: Declarations, sends: list[Addressed]
+    ) -> list[tuple[Addressed, str]]:
         """Gives those that the broker will never take, with its reasons."""
+        layout = layout_of(declarations, sends[0].name)
         try:
-            self._broker.publish(layout_of(declarations, name), envelopes)
+            self._broker.publish(layout, [sent.envelope for sent in sends])
             return []
         except InvalidMessage as refusal:
             reason = str(refusal)
@@ -169,16 +179,22 @@ class Relay:
             raise
         except Exception as error:  # Transports translate their own, so a message has caused it.
             reason = f"relaying it failed: {error!r}"
-        if not (half := len(envelopes) // 2):
-            return [(envelope, reason) for envelope in envelopes]
-        halves = envelopes[:half], envelopes[half:]
-        return [each for part in halves for each in self._publish(declarations, name, part)]
+        if not (half := len(sends) // 2):
+            return [(sends[0], reason)]
+        return self._publish(declarations, sends[:half]) + self._publish(declarations, sends[half:])
 
 
-def _salvaged(row: Row) -> Envelope:
-    return Envelope(
+def _unpacked(row: Row) -> tuple[Addressed, str | None]:
+    """A send, and what is wrong with it if its row is damaged."""
+    queues = [row.tenant]
+    with suppress(msgspec.DecodeError):
+        queues = msgspec.json.decode(row.kind, type=list[str]) if row.kind else queues
+        if envelope := from_stamp({STAMP: row.extras}, row.body):
+            return Addressed(envelope, row.tenant, queues), None
+    rest = Envelope(
         token=row.id, id=row.id, sent_at=row.sent_at, body=row.body, priority=row.priority
     )
+    return Addressed(rest, row.tenant, queues), DAMAGED
 
 
 class RelayThread(threading.Thread):

@@ -10,13 +10,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ferryq.brokers import outbox, packing
+from ferryq.brokers import addressing, outbox, packing
+from ferryq.brokers.addressing import Addressed
 from ferryq.brokers.base import Broker, NotProvisioned
-from ferryq.brokers.declared import fingerprint, is_carried, layout_of, own_layout
-from ferryq.brokers.envelope import scalars
+from ferryq.brokers.declared import fingerprint, is_carried, is_provisioned, layout_of, own_layout
 from ferryq.brokers.inbox import Holding
 from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.source import BrokerSource
+from ferryq.errors import CommitUnknown, Unavailable
 from ferryq.storage import declarations as stored
 from ferryq.storage import replies, routing, sending, workers
 from ferryq.storage.counting import Tally
@@ -74,7 +75,7 @@ class BrokerStore(Store):
         declarations = self.declarations()
         layout = own_layout(declarations, subscription)
         self.broker.unsubscribe(layout)
-        if declarations[layout.name].provisioned == fingerprint(declarations, layout.name):
+        if is_provisioned(declarations, layout.name):
             rest = {name: it for name, it in declarations.declared.items() if name != subscription}
             self._mark_provisioned(Declarations(0, rest), [layout.name])
 
@@ -112,12 +113,31 @@ class BrokerStore(Store):
             return super().send(name, draft, tx)
         # An id must be remembered in the same commit that makes its message durable.
         if not draft.id and self._goes_to_broker(declarations := self.declarations(), name, draft):
-            [envelope] = packing.envelopes(declarations, name, [draft], self.database.now())
-            self.broker.publish(layout_of(declarations, name), [envelope])
-            return envelope.id
+            [sent] = self._addressed(declarations, name, [draft])
+            if addressing.may_publish(declarations, sent):
+                self._publish(declarations, sent)
+                return sent.envelope.id
         id = super().send(name, draft, None)
         self.committed()
         return id
+
+    def _publish(self, declarations: Declarations, sent: Addressed) -> None:
+        self.broker.publish(layout_of(declarations, sent.name), [sent.envelope])
+        try:
+            if declarations[sent.name].is_topic and self.declarations() is not declarations:
+                with self.writing() as link:
+                    addressing.park_missed(link, self.catalog.current(link), sent)
+        except Unavailable as error:
+            raise CommitUnknown(f"a send was published, but not seen through: {error}") from None
+
+    def _addressed(
+        self, declarations: Declarations, name: str, drafts: list[Draft]
+    ) -> list[Addressed]:
+        envelopes = packing.envelopes(declarations, name, drafts, self.database.now())
+        return [
+            Addressed(envelope, name, _queues(declarations, name, draft))
+            for envelope, draft in zip(envelopes, drafts, strict=True)
+        ]
 
     def may_group(self, draft: Draft) -> bool:
         """Each is published as it comes, in no transaction."""
@@ -146,10 +166,10 @@ class BrokerStore(Store):
             return repeats, id
         self.broker.check([layout_of(declarations, name)])
         fresh = _without_repeats(link, declarations, name, leaving)
-        if envelopes := packing.envelopes(declarations, name, fresh, self.database.now()):
-            outbox.put(link, name, envelopes)
-            self._unrelayed.count += len(envelopes)
-        return repeats + len(leaving) - len(fresh), envelopes[0].id if fresh else leaving[0].id
+        if sends := self._addressed(declarations, name, fresh):
+            outbox.put(link, sends)
+            self._unrelayed.count += len(sends)
+        return repeats + len(leaving) - len(sends), sends[0].envelope.id if sends else leaving[0].id
 
     @impatiently()
     def committed(self) -> None:
@@ -172,21 +192,17 @@ class BrokerStore(Store):
             # A broker's subscription takes messages only from its topic.
             return not draft.delay and is_carried(name) and not declarations[name].topic
         self.require("topics")
-        matches = [queue for queue, _ in routing.destinations(declarations, name, draft)]
+        matches = _queues(declarations, name, draft)
         if draft.delay or matches in ([], [name]):
             return False
         if any(declarations[queue].priority_rules for queue in matches):
             self.require("priority_rules on a subscription")
-        # A rule that tests a list or an object would not see it on the broker.
-        visible = scalars(Extras.unpack(draft.extras).properties)
-        if declarations.subscriptions[name].match(visible, draft.kind, draft.id) != matches:
-            return False
         return self._has_current_rules(declarations, name)
 
     def _has_current_rules(self, declarations: Declarations, topic: str) -> bool:
         """Old rules would drop a new subscription's messages without a trace."""
         wanted = fingerprint(declarations, topic)
-        if (current := declarations[topic].provisioned == wanted) or wanted in self._warned:
+        if (current := is_provisioned(declarations, topic)) or wanted in self._warned:
             return current
         self._warned.add(wanted)
         log.warning(
@@ -208,6 +224,12 @@ def _reported_holdings(link: Link, queue: str) -> dict[str, Holding]:
                 rest.waiting + waiting, rest.out + out, max(rest.waited, waited)
             )
     return totals
+
+
+def _queues(declarations: Declarations, name: str, draft: Draft) -> list[str]:
+    if not declarations[name].is_topic:
+        return [name]
+    return [queue for queue, _ in routing.destinations(declarations, name, draft)]
 
 
 def _without_repeats(

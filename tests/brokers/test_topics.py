@@ -1,0 +1,113 @@
+"""A topic on Service Bus gives each subscription what it would get without a broker."""
+
+import psycopg
+import pytest
+
+import ferryq
+from ferryq.brokers import outbox
+
+SWEDEN, POLAND = {"region": "se"}, {"region": "pl"}
+
+
+@pytest.fixture
+def broker_kind():
+    return "servicebus"
+
+
+@pytest.fixture
+def topic(open_app, scratch_name):
+    return open_app().topic(scratch_name)
+
+
+@pytest.fixture
+def seen():
+    return []
+
+
+@pytest.fixture
+def subscribe(topic, seen):
+    def subscribe(name, filter=None, **options):
+        subscription = topic.subscription(name, filter, **options)
+        subscription.transacted()(lambda message, tx: seen.append((name, message.body)))
+        topic.app.provision()
+        return subscription
+
+    return subscribe
+
+
+@pytest.fixture
+def leave_in_outbox(topic, postgres_url):
+    def send(body, **options):
+        with psycopg.connect(postgres_url) as own:
+            topic.send(body, tx=own, **options)
+
+    return send
+
+
+def test_the_outbox_keeps_to_the_filters_that_a_send_met(topic, subscribe, seen, leave_in_outbox):
+    subscribe("changed", SWEDEN)
+    subscribe("same")
+    leave_in_outbox("tea", properties=SWEDEN)
+    topic.subscription("changed", POLAND)
+    subscribe("later")
+    topic.app.drain()
+    assert sorted(seen) == [("changed", "tea"), ("same", "tea")]
+
+
+def test_a_send_whose_subscriptions_are_gone_is_unmatched(topic, subscribe, seen, leave_in_outbox):
+    subscribe("gone")
+    leave_in_outbox("tea", id="order")
+    topic.unsubscribe("gone")
+    subscribe("later")
+    topic.app.drain()
+    assert [letter.reason for letter in topic.dead_letters()] == ["no subscription matched"]
+    topic.retry_dead()
+    topic.app.drain()
+    assert seen == [("later", "tea")]
+
+
+@pytest.mark.parametrize("id", [None, "relayed"])
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_filter_may_change_during_a_publication(topic, subscribe, seen, monkeypatch, id, in_time):
+    subscribe("changed", SWEDEN)
+    publish = topic.app.store.broker.publish
+
+    def overtaken(*sent):
+        if in_time:
+            publish(*sent)
+        topic.subscription("changed", POLAND)
+        topic.app.provision()
+        if not in_time:
+            publish(*sent)
+
+    monkeypatch.setattr(topic.app.store.broker, "publish", overtaken)
+    topic.send("tea", properties=SWEDEN, id=id)
+    topic.app.drain()
+    assert seen == [("changed", "tea")]
+
+
+def test_a_relay_that_is_repeated_after_a_change_doubles_nothing(
+    topic, subscribe, seen, monkeypatch
+):
+    subscribe("changed", SWEDEN)
+    publish = topic.app.store.broker.publish
+
+    def unconfirmed(*sent):
+        publish(*sent)
+        raise ferryq.CommitUnknown
+
+    monkeypatch.setattr(topic.app.store.broker, "publish", unconfirmed)
+    topic.send_many(["tea"], properties=SWEDEN)
+    topic.subscription("changed", POLAND)
+    topic.app.provision()
+    topic.app.store.database.skew.seconds += outbox.LEASE
+    topic.app.drain()
+    assert seen == [("changed", "tea")]
+
+
+def test_a_refused_send_is_its_subscriptions_dead_letter(topic, subscribe, seen):
+    subscription, huge = subscribe("all"), "x" * 2_000_000
+    topic.send(huge, id="order")
+    assert subscription.retry_dead() == 1
+    topic.app.drain()
+    assert seen == [("all", huge)]
