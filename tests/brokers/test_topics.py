@@ -111,3 +111,22 @@ def test_a_refused_send_is_its_subscriptions_dead_letter(topic, subscribe, seen)
     assert subscription.retry_dead() == 1
     topic.app.drain()
     assert seen == [("all", huge)]
+
+
+def test_each_subscription_has_its_own_dedupe_window(topic, subscribe, seen):
+    subscribe("long", dedupe_window="24h")
+    subscribe("short", dedupe_window="1h")
+    for body in ("first", "again"):
+        topic.send(body, id="order")
+        topic.app.drain()
+        topic.app.store.database.skew.seconds += 7200
+    assert sorted(seen) == [("long", "first"), ("short", "again"), ("short", "first")]
+
+
+def test_a_repeat_reaches_only_a_subscription_that_is_new(topic, subscribe, seen):
+    subscribe("old")
+    topic.send(1, id="1")
+    subscribe("new")
+    assert topic.send_many([ferryq.Outgoing(n, id=str(n)) for n in (1, 2, 2)]) == (2, 1)
+    topic.app.drain()
+    assert sorted(seen) == [("new", 1), ("new", 2), ("old", 1), ("old", 2)]

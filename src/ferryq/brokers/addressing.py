@@ -5,16 +5,17 @@ queues, the copies are parked in the database instead.
 """
 
 import logging
+from collections import defaultdict
 from typing import NamedTuple
 
 from ferryq.brokers import packing, receipts
 from ferryq.brokers.declared import is_provisioned
 from ferryq.brokers.envelope import Envelope, scalars
-from ferryq.storage import settlement
+from ferryq.storage import replies, routing, sending, settlement
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
-from ferryq.storage.rows import Setback
-from ferryq.storage.sending import UNMATCHED
+from ferryq.storage.rows import Draft, Extras, Setback
+from ferryq.storage.sending import UNMATCHED, Copy
 
 log = logging.getLogger("ferryq")
 
@@ -25,6 +26,41 @@ class Addressed(NamedTuple):
     """The queue or topic that it was sent to."""
     queues: list[str]
     """That queue, or the subscriptions that must get it."""
+
+
+def queues_of(declarations: Declarations, name: str, draft: Draft) -> list[str]:
+    if not declarations[name].is_topic:
+        return [name]
+    return [queue for queue, _ in routing.destinations(declarations, name, draft)]
+
+
+def addressed(
+    declarations: Declarations, name: str, drafts: list[Draft], now: float
+) -> list[Addressed]:
+    envelopes = packing.envelopes(declarations, name, drafts, now)
+    return [
+        Addressed(envelope, name, queues_of(declarations, name, draft))
+        for envelope, draft in zip(envelopes, drafts, strict=True)
+    ]
+
+
+def without_repeats(
+    link: Link, declarations: Declarations, sends: list[Addressed], drafts: list[Draft]
+) -> list[Addressed]:
+    """Each keeps only the queues to which its draft's id is new."""
+    if not any(draft.id for draft in drafts):
+        return sends
+    copies = [
+        Copy(queue, drafts[source], source)
+        for source, sent in enumerate(sends)
+        for queue in sent.queues
+    ]
+    new_to = defaultdict(list)
+    for copy in sending.without_repeats(link, declarations, copies, drafts):
+        new_to[copy.source].append(copy.queue)
+    if 0 in new_to:
+        replies.forget(link, Extras.unpack(drafts[0].extras).reply_to)
+    return [sends[source]._replace(queues=queues) for source, queues in new_to.items()]
 
 
 def may_publish(declarations: Declarations, sent: Addressed) -> bool:

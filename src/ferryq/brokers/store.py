@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ferryq.brokers import addressing, outbox, packing
+from ferryq.brokers import addressing, outbox
 from ferryq.brokers.addressing import Addressed
 from ferryq.brokers.base import Broker, NotProvisioned
 from ferryq.brokers.declared import fingerprint, is_carried, is_provisioned, layout_of, own_layout
@@ -19,13 +19,12 @@ from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.source import BrokerSource
 from ferryq.errors import CommitUnknown, Unavailable
 from ferryq.storage import declarations as stored
-from ferryq.storage import replies, routing, sending, workers
+from ferryq.storage import workers
 from ferryq.storage.counting import Tally
 from ferryq.storage.database import Database, impatiently
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
-from ferryq.storage.rows import Draft, Extras
-from ferryq.storage.sending import Copy
+from ferryq.storage.rows import Draft
 from ferryq.storage.source import Source
 from ferryq.storage.store import Store
 
@@ -113,7 +112,7 @@ class BrokerStore(Store):
             return super().send(name, draft, tx)
         # An id must be remembered in the same commit that makes its message durable.
         if not draft.id and self._goes_to_broker(declarations := self.declarations(), name, draft):
-            [sent] = self._addressed(declarations, name, [draft])
+            [sent] = addressing.addressed(declarations, name, [draft], self.database.now())
             if addressing.may_publish(declarations, sent):
                 self._publish(declarations, sent)
                 return sent.envelope.id
@@ -129,15 +128,6 @@ class BrokerStore(Store):
                     addressing.park_missed(link, self.catalog.current(link), sent)
         except Unavailable as error:
             raise CommitUnknown(f"a send was published, but not seen through: {error}") from None
-
-    def _addressed(
-        self, declarations: Declarations, name: str, drafts: list[Draft]
-    ) -> list[Addressed]:
-        envelopes = packing.envelopes(declarations, name, drafts, self.database.now())
-        return [
-            Addressed(envelope, name, _queues(declarations, name, draft))
-            for envelope, draft in zip(envelopes, drafts, strict=True)
-        ]
 
     def may_group(self, draft: Draft) -> bool:
         """Each is published as it comes, in no transaction."""
@@ -165,11 +155,11 @@ class BrokerStore(Store):
         if not leaving:
             return repeats, id
         self.broker.check([layout_of(declarations, name)])
-        fresh = _without_repeats(link, declarations, name, leaving)
-        if sends := self._addressed(declarations, name, fresh):
-            outbox.put(link, sends)
-            self._unrelayed.count += len(sends)
-        return repeats + len(leaving) - len(sends), sends[0].envelope.id if sends else leaving[0].id
+        sends = addressing.addressed(declarations, name, leaving, self.database.now())
+        if fresh := addressing.without_repeats(link, declarations, sends, leaving):
+            outbox.put(link, fresh)
+            self._unrelayed.count += len(fresh)
+        return repeats + len(leaving) - len(fresh), sends[0].envelope.id
 
     @impatiently()
     def committed(self) -> None:
@@ -192,7 +182,7 @@ class BrokerStore(Store):
             # A broker's subscription takes messages only from its topic.
             return not draft.delay and is_carried(name) and not declarations[name].topic
         self.require("topics")
-        matches = _queues(declarations, name, draft)
+        matches = addressing.queues_of(declarations, name, draft)
         if draft.delay or matches in ([], [name]):
             return False
         if any(declarations[queue].priority_rules for queue in matches):
@@ -224,27 +214,3 @@ def _reported_holdings(link: Link, queue: str) -> dict[str, Holding]:
                 rest.waiting + waiting, rest.out + out, max(rest.waited, waited)
             )
     return totals
-
-
-def _queues(declarations: Declarations, name: str, draft: Draft) -> list[str]:
-    if not declarations[name].is_topic:
-        return [name]
-    return [queue for queue, _ in routing.destinations(declarations, name, draft)]
-
-
-def _without_repeats(
-    link: Link, declarations: Declarations, name: str, drafts: list[Draft]
-) -> list[Draft]:
-    if not any(draft.id for draft in drafts):
-        return drafts
-    copies = [Copy(name, draft, source) for source, draft in enumerate(drafts)]
-    if declarations[name].is_topic:
-        copies = [
-            copy._replace(queue=queue)
-            for copy in copies
-            for queue, _ in routing.destinations(declarations, name, copy.draft)
-        ]
-    firsts = {copy.source for copy in sending.without_repeats(link, declarations, copies, drafts)}
-    if 0 in firsts:
-        replies.forget(link, Extras.unpack(drafts[0].extras).reply_to)
-    return [drafts[source] for source in sorted(firsts)]
