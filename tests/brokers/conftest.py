@@ -144,7 +144,7 @@ def open_app(postgres_url, broker_setting, broker):
     for app in apps:
         declarations = app.store.declarations()
         for name in [*app.queues, *app.topics]:
-            if declarations[name].provisioned:
+            if declarations[name].provisioned and not declarations[name].topic:
                 broker.delete(layout_of(declarations, name))
         app.close()
 

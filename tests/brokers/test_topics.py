@@ -2,6 +2,7 @@
 
 import psycopg
 import pytest
+from azure.servicebus.management import ServiceBusAdministrationClient
 
 import ferryq
 from ferryq.brokers import outbox
@@ -42,6 +43,12 @@ def leave_in_outbox(topic, postgres_url):
             topic.send(body, tx=own, **options)
 
     return send
+
+
+@pytest.fixture
+def entities(topic, broker_setting):
+    with ServiceBusAdministrationClient.from_connection_string(broker_setting) as admin:
+        yield lambda: {each.name for each in admin.list_subscriptions(topic.name)}
 
 
 def test_the_outbox_keeps_to_the_filters_that_a_send_met(topic, subscribe, seen, leave_in_outbox):
@@ -130,3 +137,44 @@ def test_a_repeat_reaches_only_a_subscription_that_is_new(topic, subscribe, seen
     assert topic.send_many([ferryq.Outgoing(n, id=str(n)) for n in (1, 2, 2)]) == (2, 1)
     topic.app.drain()
     assert sorted(seen) == [("new", 1), ("new", 2), ("old", 1), ("old", 2)]
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["gains", "loses"])
+def test_a_filter_may_gain_or_lose_a_priority_test(topic, subscribe, seen, entities, step):
+    def send(bodies):
+        for body, priority in zip(bodies, ("High", "Normal", "Low"), strict=True):
+            topic.send(body, properties=SWEDEN | {"Priority": priority})
+
+    before, after = ["region = 'se'", "region = 'se' OR Priority = 'High'"][::step]
+    subscription = subscribe("changed", before)
+    send([1, 2, 3])
+    topic.subscription("changed", after)
+    topic.app.provision()
+    send([4, 5, 6])
+    assert subscription.stats().ready == 6
+    topic.app.drain()
+    assert sorted(body for _, body in seen) == [1, 2, 3, 4, 5, 6]
+    topic.unsubscribe("changed")
+    assert entities() == set()
+
+
+def test_a_level_is_removed_only_when_it_is_empty(topic, subscribe, seen, entities):
+    def provision(**levels):
+        topic.app.topic(topic.name, levels=levels)
+        topic.app.provision()
+
+    subscribe("all")
+    topic.send("tea", priority="high")
+    with pytest.raises(ferryq.ConfigError, match=r"all\.high' still holds 1"):
+        provision(normal=0)
+    provision(high=1, normal=0)
+    topic.app.drain()
+    provision(normal=0)
+    assert (seen, entities()) == ([("all", "tea")], {"all"})
+
+
+def test_unsubscribing_removes_levels_that_are_no_longer_declared(topic, subscribe, entities):
+    subscribe("all")
+    topic.app.topic(topic.name, levels={"normal": 0})
+    topic.unsubscribe("all")
+    assert entities() == set()

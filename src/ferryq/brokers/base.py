@@ -85,14 +85,17 @@ class Broker(ABC):
         """Receive in the background. `on_arrival` runs there, and must not block or raise."""
 
     def depth(self, layout: QueueLayout) -> dict[Lane, int]:
-        return {lane: self._retry(self._depth, lane) for lane in layout.lanes()}
+        return {lane: self.lane_depth(lane) for lane in layout.lanes()}
+
+    def lane_depth(self, lane: Lane) -> int:
+        return self._retry(self._depth, lane)
 
     def delete(self, layout: QueueLayout) -> None:
         """Remove the entities, if they exist, with their messages."""
         self._retry(self._delete, layout)
 
-    def unsubscribe(self, topic: QueueLayout) -> None:
-        """Remove the layout's subscriptions with their messages, and leave its topic."""
+    def unsubscribe(self, lanes: Iterable[Lane]) -> None:
+        """Remove these lanes of subscriptions, if they exist, with their messages."""
         self.require("topics")
 
     @abstractmethod

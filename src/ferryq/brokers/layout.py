@@ -72,18 +72,27 @@ class TopicLayout(QueueLayout):
     """
 
     subscriptions: Mapping[str, Filter] = field(default_factory=dict)
+    split: frozenset[str] = frozenset()
+    """Those that have levels whatever their filters test, as messages may be waiting there."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for filter in self.subscriptions.values():
             check(filter)
+        # Only the names that make a difference, so that layouts with the same lanes are equal.
+        split = (name for name in self.split if _tests_priority(self.subscriptions[name]))
+        object.__setattr__(self, "split", frozenset(split))
 
     def lanes(self) -> list[Lane]:
         return [
             Lane(f"{self.name}/{subscription}", level)
-            for subscription, filter in self.subscriptions.items()
-            for level in ([EVERY_PRIORITY] if _tests_priority(filter) else self.levels)
+            for subscription in self.subscriptions
+            for level in self.levels_of(subscription)
         ]
+
+    def levels_of(self, subscription: str) -> list[str]:
+        whole = subscription not in self.split and _tests_priority(self.subscriptions[subscription])
+        return [EVERY_PRIORITY] if whole else list(self.levels)
 
 
 def _tests_priority(filter: Filter) -> bool:

@@ -4,13 +4,10 @@ import logging
 import threading
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
-from msgspec.structs import replace
-
-from ferryq.brokers import addressing, outbox
+from ferryq.brokers import addressing, outbox, provisioning
 from ferryq.brokers.addressing import Addressed
 from ferryq.brokers.base import Broker, NotProvisioned
 from ferryq.brokers.declared import fingerprint, is_carried, is_provisioned, layout_of, own_layout
@@ -18,7 +15,6 @@ from ferryq.brokers.inbox import Holding
 from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.source import BrokerSource
 from ferryq.errors import CommitUnknown, Unavailable
-from ferryq.storage import declarations as stored
 from ferryq.storage import workers
 from ferryq.storage.counting import Tally
 from ferryq.storage.database import Database, impatiently
@@ -62,26 +58,10 @@ class BrokerStore(Store):
     # Entities
 
     def provision(self, names: Collection[str]) -> list[QueueLayout]:
-        """Create the entities of these queues and topics, or bring them up to date."""
-        declarations = self.declarations()
-        owners = sorted({declarations[name].topic or name for name in names if is_carried(name)})
-        layouts = [layout_of(declarations, name) for name in owners]
-        self.broker.provision(layouts)
-        self._mark_provisioned(declarations, owners)
-        return layouts
+        return provisioning.provision(self, self.broker, names)
 
     def forget(self, subscription: str) -> None:
-        declarations = self.declarations()
-        layout = own_layout(declarations, subscription)
-        self.broker.unsubscribe(layout)
-        if is_provisioned(declarations, layout.name):
-            rest = {name: it for name, it in declarations.declared.items() if name != subscription}
-            self._mark_provisioned(Declarations(0, rest), [layout.name])
-
-    def _mark_provisioned(self, declarations: Declarations, names: list[str]) -> None:
-        marks = {it: partial(replace, provisioned=fingerprint(declarations, it)) for it in names}
-        with self.reading() as link:
-            stored.change(link, marks)
+        provisioning.unsubscribe(self, self.broker, subscription)
 
     def census(self, link: Link, queues: list[str]) -> dict[str, Tally]:
         tallies = super().census(link, queues)

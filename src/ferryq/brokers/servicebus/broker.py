@@ -50,8 +50,9 @@ class ServiceBusBroker(Broker):
             lambda: sdk.messaging_client(self._setting), lanes, on_arrival, capacity
         )
 
-    def unsubscribe(self, topic: QueueLayout) -> None:
-        self._retry(self._unsubscribe, topic)
+    def unsubscribe(self, lanes: Iterable[Lane]) -> None:
+        for lane in lanes:
+            self._retry(self._unsubscribe, lane)
 
     def close(self) -> None:
         for sender in list(self._senders.get().values()):
@@ -72,9 +73,9 @@ class ServiceBusBroker(Broker):
         with self._administering(layout.name) as admin:
             entities.delete(admin, layout)
 
-    def _unsubscribe(self, topic: QueueLayout) -> None:
-        with self._administering(topic.name) as admin:
-            entities.unsubscribe(admin, topic)
+    def _unsubscribe(self, lane: Lane) -> None:
+        with self._administering(lane.entity) as admin:
+            entities.unsubscribe(admin, lane)
 
     def _sender(self, entity: str) -> Sender:
         senders = self._senders.get()

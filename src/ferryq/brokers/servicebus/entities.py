@@ -137,11 +137,10 @@ def delete(admin: ServiceBusAdministrationClient, layout: QueueLayout) -> None:
             admin.delete_queue(lane.entity)
 
 
-def unsubscribe(admin: ServiceBusAdministrationClient, topic: QueueLayout) -> None:
-    for lane in topic.lanes():
-        subscription = lane.entity.partition("/")[2]
-        if _find(admin.get_subscription, topic.name, subscription):
-            admin.delete_subscription(topic.name, subscription)
+def unsubscribe(admin: ServiceBusAdministrationClient, lane: Lane) -> None:
+    topic, _, subscription = lane.entity.partition("/")
+    if _find(admin.get_subscription, topic, subscription):
+        admin.delete_subscription(topic, subscription)
 
 
 def _find(get: Callable[..., Any], *path: str) -> Any:
