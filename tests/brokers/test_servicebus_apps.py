@@ -2,12 +2,13 @@
 
 import runpy
 import threading
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 from azure.core.exceptions import ResourceNotFoundError
-from azure.servicebus import ServiceBusSender
+from azure.servicebus import ServiceBusReceiver, ServiceBusSender
 from azure.servicebus.management import ServiceBusAdministrationClient
 
 import ferryq
@@ -169,3 +170,18 @@ def test_an_error_of_the_sdks_transport_is_no_messages_fault(shop, monkeypatch):
     shop.orders.transacted()(shop.record)
     shop.app.drain()
     assert (shop.sales, shop.rows) == (["tea"], 0)
+
+
+def test_priority_stays_strict_when_each_settlement_takes_a_round_trip(shop, monkeypatch):
+    complete = ServiceBusReceiver.complete_message
+
+    def from_afar(*arguments):
+        time.sleep(0.025)
+        complete(*arguments)
+
+    monkeypatch.setattr(ServiceBusReceiver, "complete_message", from_afar)
+    shop.orders.transacted(batch=50)(shop.record)
+    shop.orders.send_many(["low"] * 5, priority="low")
+    shop.orders.send_many(["high"] * 350, priority="high")
+    shop.app.drain()
+    assert shop.sales == ["high"] * 350 + ["low"] * 5

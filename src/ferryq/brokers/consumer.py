@@ -25,6 +25,8 @@ class Delivery:
     envelope: Envelope
     redelivered: bool
     handle: Any
+    followed: bool = False
+    """It came with as many as were asked for, so the broker probably has more."""
     lost: bool = False
     """Its lock is gone, so the broker will deliver it again."""
 
@@ -95,6 +97,10 @@ class Consumer(ABC):
         """Settle in the background. A message whose lock was lost is delivered again."""
         for lane, group in _by_lane(deliveries).items():
             self._complete(lane, group)
+
+    def settling(self, lane: Lane) -> int:
+        """How much of a lane's room is taken by completed messages, if settling them is slow."""
+        return 0
 
     def catch_up(self) -> None:  # noqa: B027
         """Wait for what the broker has already delivered, if its depth no longer counts that."""

@@ -121,7 +121,8 @@ class Inbox:
         self._arrived.clear()
         for flow in self._flows.values():
             deliveries = self.consumer.take(*flow.lane, self.capacity)
-            flow.expected = max(0, flow.expected - len(deliveries))
+            if deliveries:
+                flow.expected = max(int(deliveries[-1].followed), flow.expected - len(deliveries))
             self._file(filter(None, (self._hold(flow, delivery) for delivery in deliveries)))
 
     def _hold(self, flow: Flow, delivery: Delivery) -> Held | None:
@@ -150,7 +151,10 @@ class Inbox:
     def _await(self, flow: Flow) -> None:
         """Give a lane that has run dry the time to bring what it is expected to."""
         deadline = max(self._connected_by, monotonic() + self._patience)
+        unsettled = self.consumer.settling(flow.lane)
         while True:
+            if (fewer := self.consumer.settling(flow.lane)) < unsettled:  # It is making room.
+                deadline, unsettled = max(deadline, monotonic() + self._patience), fewer
             with self._lock:
                 self._receive()
                 if not flow.expected or flow.held > flow.out or flow.held >= self.capacity:
@@ -182,7 +186,8 @@ class Inbox:
 
     def claimable(self) -> int:
         """A lane with all its room claimed would look empty, and others would take its turn."""
-        return self.capacity - 1 - max((flow.out for flow in self._flows.values()), default=0)
+        used = (flow.out + self.consumer.settling(flow.lane) for flow in self._flows.values())
+        return max(0, self.capacity - 1 - max(used, default=0))
 
     def take(self, priority: int, most: int, room: int) -> list[Row]:
         rows: list[Row] = []

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -20,6 +20,8 @@ from ferryq.errors import FerryqError
 # A receive returns what it has only when a read times out, so this bounds urgency.
 READ_SECONDS = 0.05
 RECEIVE_SECONDS = 0.1
+# Each settlement or renewal is a round trip. After this long at them, it is time to receive again.
+TURN_SECONDS = 0.3
 RENEW_SECONDS = 10
 # Renew at least this often, in case our clock is behind the one that set the lock.
 MAX_RENEWAL_SECONDS = 20
@@ -46,6 +48,9 @@ class ServiceBusConsumer(Consumer):
         self._closing.set()
         for feed in self._feeds.values():
             feed.join()
+
+    def settling(self, lane: Lane) -> int:
+        return len(self._feeds[lane].completed)
 
     def _complete(self, lane: Lane, deliveries: list[Delivery]) -> None:
         self._feeds[lane].completed.extend(deliveries)
@@ -94,7 +99,8 @@ class _Receiver(threading.Thread):
             self._receive(receiver)
             self._settle(receiver)
             self._renew(receiver)
-        self._settle(receiver)
+        while self.completed:
+            self._settle(receiver)
         for delivery in self._renew_at:
             with suppress(MessageLockLostError):
                 receiver.abandon_message(delivery.handle)
@@ -102,13 +108,14 @@ class _Receiver(threading.Thread):
     def _receive(self, receiver: ServiceBusReceiver) -> None:
         room = self._buffer.room()
         if min(room) <= 0:
-            self._closing.wait(READ_SECONDS)
+            self._closing.wait(0 if self.completed or self._due() else READ_SECONDS)
             return
         count = min(room.messages, max(1, room.bytes // self._largest))
         messages = receiver.receive_messages(count, max_wait_time=RECEIVE_SECONDS)
         for message in messages:
             envelope = wire.decode(message, self._lane.entity)
             delivery = Delivery(self._lane, envelope, bool(message.delivery_count), message)
+            delivery.followed = len(messages) == count
             self._largest = max(self._largest, len(envelope.body))
             self._schedule_renewal(delivery)
             self._buffer.add(delivery)
@@ -116,17 +123,20 @@ class _Receiver(threading.Thread):
             self._on_arrival()
 
     def _settle(self, receiver: ServiceBusReceiver) -> None:
-        for _ in range(len(self.completed)):
-            delivery = self.completed.popleft()
+        for delivery in _for_one_turn(self.completed.copy()):
+            self.completed.popleft()
             if delivery in self._renew_at:
                 with suppress(MessageLockLostError):
                     receiver.complete_message(delivery.handle)
                 del self._renew_at[delivery]
                 self._buffer.remove([delivery])
 
-    def _renew(self, receiver: ServiceBusReceiver) -> None:
+    def _due(self) -> list[Delivery]:
         now = time.monotonic()
-        for delivery in [each for each, due in self._renew_at.items() if due <= now]:
+        return [each for each, due in self._renew_at.items() if due <= now]
+
+    def _renew(self, receiver: ServiceBusReceiver) -> None:
+        for delivery in _for_one_turn(sorted(self._due(), key=self._renew_at.__getitem__)):
             try:
                 receiver.renew_message_lock(delivery.handle, timeout=RENEW_SECONDS)
                 self._schedule_renewal(delivery)
@@ -141,3 +151,11 @@ class _Receiver(threading.Thread):
         self._buffer.lose(deliveries)
         for delivery in deliveries:
             del self._renew_at[delivery]
+
+
+def _for_one_turn(deliveries: Iterable[Delivery]) -> Iterator[Delivery]:
+    end = time.monotonic() + TURN_SECONDS
+    for delivery in deliveries:
+        yield delivery
+        if time.monotonic() > end:
+            return
