@@ -19,6 +19,8 @@ T = TypeVar("T")
 NO_DELIVERY_LIMIT = 2**31 - 1
 BRIEFLY = 0.5
 RECONNECT_SECONDS = 0.5
+# A connection that has said nothing for this long is left to end with its process.
+CLOSE_SECONDS = 3.0
 
 
 class Broker(ABC):

@@ -68,6 +68,7 @@ class Inbox:
         declarations: Declarations,
         queue: str,
         interest: Interest,
+        depths: dict[Lane, int],
         on_arrival: Callable[[], None],
     ) -> None:
         self.queue, self.declarations = queue, declarations
@@ -81,8 +82,7 @@ class Inbox:
         self._out: dict[int, Held] = {}
         self._strays: list[Held] = []
         self._news: set[int] = set()
-        depths = broker.depth(self.layout)
-        self._flows = {lane: Flow(lane, depths[lane]) for lane in self._wanted}
+        self._flows = {lane: Flow(lane, depths.get(lane, 0)) for lane in self._wanted}
         self.capacity = max(
             LEAST_HELD, interest.at_once + 1, min(HELD_PER_RUNNING * interest.at_once, MOST_HELD)
         )

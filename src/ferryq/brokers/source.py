@@ -5,7 +5,6 @@ writes, or with a copy that is parked in the database. Parked messages are ordin
 base class serves beside the broker's, so retries, suspects and dead letters have no rule here.
 """
 
-import logging
 import threading
 from collections.abc import Mapping
 from functools import partial
@@ -19,6 +18,7 @@ from ferryq.brokers.base import Broker
 from ferryq.brokers.bell import BrokerBell
 from ferryq.brokers.declared import OUTBOX, is_carried, own_layout
 from ferryq.brokers.inbox import FIRST_SEQ, Held, Holding, Inbox
+from ferryq.brokers.intake import Intake
 from ferryq.errors import StorageError
 from ferryq.policy.lanes import Head, Take
 from ferryq.storage import replies, settlement, upkeep
@@ -32,8 +32,6 @@ from ferryq.storage.wake_pipe import WakePipe
 
 STILL_A_MEMBER = "select 1 from ferryq_workers where id = :id for update"
 
-log = logging.getLogger("ferryq")
-
 
 class BrokerSource(Source):
     def __init__(self, database: Database, lease: float, broker: Broker) -> None:
@@ -43,7 +41,8 @@ class BrokerSource(Source):
         self._arrivals = WakePipe()
         self._relay = outbox.RelayThread(outbox.Relay(database, self._catalog, broker))
         self._last_settled = 0.0
-        self._inboxes: dict[str, Inbox] = {}
+        self._intake = Intake(broker, self._arrivals.wake)
+        self._inboxes = self._intake.inboxes
         self._parked_levels: dict[str, set[int]] = {}
         self._checkpointed: dict[int, Row] = {}
         """The database's copies of running messages that have saved their progress."""
@@ -52,7 +51,6 @@ class BrokerSource(Source):
         self._settling = threading.Lock()
         """A timeout must not settle a message while its checkpoint is parking it."""
         self._details: dict[str, Any] = {}
-        self._trouble: dict[str, str] = {}
 
     # Membership
 
@@ -63,7 +61,11 @@ class BrokerSource(Source):
     def _with_arrivals(self, rings: list[Ring]) -> list[Ring]:
         if outbox.RING in rings:
             self._relay.wake()
-        for queue, inbox in self._inboxes.copy().items() if self._arrivals.was_woken() else ():
+        if not self._arrivals.was_woken():
+            return rings
+        if self._intake.due:
+            rings.append(Ring("declarations"))  # which brings the next pulse forward
+        for queue, inbox in self._inboxes.copy().items():
             priorities, has_strays = inbox.news()
             rings += [Ring("ready", queue, priority) for priority in priorities]
             if has_strays:
@@ -88,7 +90,6 @@ class BrokerSource(Source):
                 pulse.due[queue] = 0.0
             if (top := inbox.top()) is not None:
                 pulse.tops[queue] = max(top, pulse.tops.get(queue, top))
-            self._note_trouble(queue, str(inbox.consumer.trouble or ""))
         if self._holdings() != self._details.get("held", {}):
             pulse.due[queues[0]] = 0.0  # `advance` is called once the worker is free to write
         return pulse
@@ -98,25 +99,11 @@ class BrokerSource(Source):
         return {queue: it for queue, inbox in self._inboxes.items() if (it := inbox.holdings(now))}
 
     def _follow(self) -> None:
-        """Read the lanes that the worker now serves, and give back those that it does not."""
         if self._declarations.revision != self.revision:
             with self.database.link() as link:
                 self._declarations = self._catalog.current(link)
             self._check(self._declarations)
-        opened = []
-        for queue, interest in self.interests.items():
-            priorities, inbox = interest.priorities(), self._inboxes.get(queue)
-            if inbox and not inbox.follow(self._declarations, priorities):
-                self._inboxes.pop(queue).consumer.close()
-            if priorities and is_carried(queue) and queue not in self._inboxes:
-                announce = self._arrivals.wake
-                inbox = Inbox(self._broker, self._declarations, queue, interest, announce)
-                self._inboxes[queue] = inbox
-                opened.append(inbox)
-                announce()
-        # Otherwise the queue that connects first would go first, whatever its place or weight.
-        for inbox in opened:
-            inbox.await_backlog()
+        self._intake.follow(self._declarations, self.interests)
 
     def _check(self, declarations: Declarations) -> None:
         queues = list(filter(is_carried, self.interests))
@@ -124,12 +111,9 @@ class BrokerSource(Source):
         if any(declarations[it].topic and declarations[it].priority_rules for it in queues):
             self._broker.require("priority_rules on a subscription")
 
-    def _note_trouble(self, queue: str, trouble: str) -> None:
-        if trouble != self._trouble.get(queue, ""):
-            log.warning("%s: %s", queue, trouble or f"receiving from {self._broker.name} again")
-            self._trouble[queue] = trouble
-
     def exhausted(self) -> bool:
+        if self._intake.opening:
+            return False
         with self.database.link() as link:
             senders = {self._declarations[queue].topic or queue for queue in self.interests}
             if self._relay.owes(link, senders, self._last_settled):
@@ -139,8 +123,7 @@ class BrokerSource(Source):
 
     def close(self) -> None:
         self._relay.stop()
-        while self._inboxes:
-            self._inboxes.popitem()[1].consumer.close()
+        self._intake.close()
         self._arrivals.close()
         super().close()
 

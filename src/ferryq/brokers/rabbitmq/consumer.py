@@ -12,7 +12,7 @@ from typing import Any
 import pika
 from pika.channel import Channel
 
-from ferryq.brokers.base import RECONNECT_SECONDS
+from ferryq.brokers.base import CLOSE_SECONDS, RECONNECT_SECONDS
 from ferryq.brokers.consumer import Buffer, Capacity, Consumer, Delivery
 from ferryq.brokers.layout import Lane
 from ferryq.brokers.rabbitmq import wire
@@ -43,7 +43,7 @@ class RabbitMQConsumer(Consumer):
     def close(self) -> None:
         self._closing.set()
         self._wake.set()
-        self._thread.join()
+        self._thread.join(CLOSE_SECONDS)
 
     def catch_up(self) -> None:
         for feed in list(self._feeds.values()):

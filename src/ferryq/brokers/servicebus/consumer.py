@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from azure.servicebus import ServiceBusClient, ServiceBusReceiver
 from azure.servicebus.exceptions import MessageLockLostError
 
-from ferryq.brokers.base import RECONNECT_SECONDS
+from ferryq.brokers.base import CLOSE_SECONDS, RECONNECT_SECONDS
 from ferryq.brokers.consumer import Buffer, Capacity, Consumer, Delivery
 from ferryq.brokers.layout import Lane
 from ferryq.brokers.servicebus import wire
@@ -46,8 +46,12 @@ class ServiceBusConsumer(Consumer):
 
     def close(self) -> None:
         self._closing.set()
-        for feed in self._feeds.values():
-            feed.join()
+        room = None
+        # For as long as messages are being settled or given back.
+        while room != (room := [buffer.room() for buffer in self._buffers.values()]):
+            deadline = time.monotonic() + CLOSE_SECONDS
+            for feed in self._feeds.values():
+                feed.join(max(0, deadline - time.monotonic()))
 
     def settling(self, lane: Lane) -> int:
         return len(self._feeds[lane].completed)
@@ -104,6 +108,7 @@ class _Receiver(threading.Thread):
         for delivery in self._renew_at:
             with suppress(MessageLockLostError):
                 receiver.abandon_message(delivery.handle)
+            self._buffer.remove([delivery])
 
     def _receive(self, receiver: ServiceBusReceiver) -> None:
         room = self._buffer.room()
