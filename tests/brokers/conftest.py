@@ -8,7 +8,7 @@ import pytest
 from azure.servicebus import ServiceBusClient, ServiceBusMessage
 
 import ferryq
-from ferryq.brokers import open_broker
+from ferryq.brokers import open_broker, relaying
 from ferryq.brokers.declared import layout_of
 from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.rabbitmq.broker import RabbitMQBroker
@@ -71,6 +71,12 @@ def slow_refills(monkeypatch):
     """Priority order rests on a lane's refilling in time, which a busy test machine may not do."""
     for kind in (RabbitMQBroker, ServiceBusBroker):
         monkeypatch.setattr(kind, "refill_seconds", 5 * kind.refill_seconds)
+
+
+@pytest.fixture(autouse=True)
+def patient_senders(monkeypatch):
+    """Tests expect the outbox to be empty when a send returns, however busy the machine is."""
+    monkeypatch.setattr(relaying, "STEP_SECONDS", 60)
 
 
 @pytest.fixture(params=["rabbitmq", "servicebus"])

@@ -235,6 +235,7 @@ def test_a_relay_that_dies_after_publishing_doubles_nothing(shop, python):
         import os, ferryq
         app = ferryq.App()
         publish = app.store.broker.publish
+        ferryq.brokers.relaying.STEP_SECONDS = 60
         app.store.broker.publish = lambda *sent: (publish(*sent), os._exit(9))
         app.queue({shop.orders.name!r}).send_many(range(3))
     """

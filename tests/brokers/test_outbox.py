@@ -3,8 +3,8 @@
 import psycopg
 import pytest
 
-from ferryq.brokers import outbox
-from ferryq.brokers.rabbitmq import wire
+from ferryq.brokers import outbox, relaying
+from ferryq.brokers.rabbitmq import connection, wire
 from tests.support.waiting import wait_until
 
 
@@ -45,3 +45,22 @@ def test_a_workers_relay_outlives_an_unexpected_error(shop, postgres_url, monkey
                 shop.orders.send("tea", tx=own)
             wait_until(lambda: "division by zero" in caplog.text)
         wait_until(lambda: shop.sales == ["tea"])
+
+
+def test_a_send_does_not_wait_out_a_memory_alarm(rabbitmq, shop, monkeypatch):
+    monkeypatch.setattr(relaying, "STEP_SECONDS", 0.1)
+    monkeypatch.setattr(connection, "ANSWER_SECONDS", 600)  # A send that waits would time out.
+    monkeypatch.setattr(outbox, "LEASE", 600)
+    rabbitmq.control("set_vm_memory_high_watermark", "0")
+    try:
+        wait_until(lambda: "memory" in rabbitmq.control("eval", "rabbit_alarm:get_alarms()."))
+        for body in ("first", "second"):
+            shop.orders.send(body, id=body)
+        assert shop.rows == 2
+    finally:
+        rabbitmq.control("set_vm_memory_high_watermark", "0.4")
+    wait_until(lambda: shop.rows < 2)  # The relay that was late goes on.
+    seen = []
+    shop.orders.handler()(lambda message: seen.append(message.body))
+    shop.app.drain()
+    assert sorted(seen) == ["first", "second"]

@@ -6,10 +6,8 @@ A relay leases the head of a line by moving its `ready_at`. That keeps the line 
 no lock while the broker is being waited for.
 """
 
-import logging
-import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
@@ -34,7 +32,6 @@ from ferryq.storage.rows import Row
 
 LEASE = 20.0
 STEP, STEP_BYTES = 2000, 8 * MIB
-LAST_RELAY_SECONDS = 3.0
 # If a crash undoes a lease or a deletion, the message is merely relayed again.
 REPEATABLE = Terms(durable=False)
 RING = Ring("ready", OUTBOX)
@@ -53,8 +50,6 @@ SENT_BY = f"select 1 from {WAITING} and sent_at <= :moment limit 1"
 LEASE_ROWS = "update ferryq_messages set ready_at = :until where seq in :seqs"
 # SQLite reuses keys, so the lease must prove that these are still the same rows.
 DELETE_ROWS = "delete from ferryq_messages where seq in :seqs and ready_at = :until"
-
-log = logging.getLogger("ferryq")
 
 
 def put(link: Link, sends: Sequence[Addressed]) -> None:
@@ -79,6 +74,11 @@ def counts(link: Link, name: str) -> Counter[int]:
     """By priority."""
     sql = f"select priority, count(*) from {WAITING} and tenant = :name group by priority"
     return Counter(dict(link.rows(sql, outbox=OUTBOX, name=name)))
+
+
+def holds_any_sent_by(link: Link, moment: float) -> bool:
+    """Whether a message that was sent at or before that moment is still here."""
+    return bool(link.rows(SENT_BY, outbox=OUTBOX, moment=moment))
 
 
 def discard(link: Link, name: str) -> None:
@@ -195,48 +195,3 @@ def _unpacked(row: Row) -> tuple[Addressed, str | None]:
         token=row.id, id=row.id, sent_at=row.sent_at, body=row.body, priority=row.priority
     )
     return Addressed(rest, row.tenant, queues), DAMAGED
-
-
-class RelayThread(threading.Thread):
-    """A worker's relay. It waits for the broker so that the handlers need not."""
-
-    def __init__(self, relay: Relay) -> None:
-        super().__init__(name="ferryq relay", daemon=True)
-        self._relay = relay
-        self._stepping = False
-        self._wanted = threading.Event()
-        self._stopping = False
-
-    def owes(self, link: Link, served: Iterable[str], last_settled: float) -> bool:
-        """Whether a drain must wait: for messages to its own queues, or those its handlers sent."""
-        for name in served:
-            if counts(link, name):
-                if refusal := self._relay.refusals.get(name):
-                    raise refusal
-                self.wake()
-                return True
-        busy = self._wanted.is_set() or self._stepping
-        return busy and bool(link.rows(SENT_BY, outbox=OUTBOX, moment=last_settled))
-
-    def wake(self) -> None:
-        self._wanted.set()
-
-    def stop(self) -> None:
-        self._stopping = True
-        self._wanted.set()
-        if self.is_alive():
-            self.join(LAST_RELAY_SECONDS)
-
-    def run(self) -> None:
-        last = False
-        while not last:
-            self._wanted.wait()
-            self._stepping = True
-            self._wanted.clear()
-            last = self._stopping
-            try:
-                while self._relay.step() and not self._stopping:
-                    pass
-            except Exception as error:  # Nothing would start this thread again.
-                log.warning("messages wait in the outbox: %s", error)
-            self._stepping = False

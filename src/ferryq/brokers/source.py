@@ -19,6 +19,7 @@ from ferryq.brokers.bell import BrokerBell
 from ferryq.brokers.declared import OUTBOX, is_carried, own_layout
 from ferryq.brokers.inbox import FIRST_SEQ, Held, Holding, Inbox
 from ferryq.brokers.intake import Intake
+from ferryq.brokers.relaying import WorkersRelay
 from ferryq.errors import StorageError
 from ferryq.policy.lanes import Head, Take
 from ferryq.storage import replies, settlement, upkeep
@@ -39,7 +40,7 @@ class BrokerSource(Source):
         self._broker, self._catalog = broker, Catalog()
         self._declarations = Declarations(-1, {})
         self._arrivals = WakePipe()
-        self._relay = outbox.RelayThread(outbox.Relay(database, self._catalog, broker))
+        self._relay = WorkersRelay(outbox.Relay(database, self._catalog, broker))
         self._last_settled = 0.0
         self._intake = Intake(broker, self._arrivals.wake)
         self._inboxes = self._intake.inboxes

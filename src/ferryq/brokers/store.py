@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from ferryq.brokers import addressing, outbox, provisioning
@@ -13,19 +12,17 @@ from ferryq.brokers.base import Broker, NotProvisioned
 from ferryq.brokers.declared import fingerprint, is_carried, is_provisioned, layout_of, own_layout
 from ferryq.brokers.inbox import Holding
 from ferryq.brokers.layout import QueueLayout
+from ferryq.brokers.relaying import SendersRelay
 from ferryq.brokers.source import BrokerSource
 from ferryq.errors import CommitUnknown, Unavailable
 from ferryq.storage import workers
 from ferryq.storage.counting import Tally
-from ferryq.storage.database import Database, impatiently
+from ferryq.storage.database import Database
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
 from ferryq.storage.rows import Draft
 from ferryq.storage.source import Source
 from ferryq.storage.store import Store
-
-# After a failed relay, senders leave the outbox to the workers for this long.
-RELAY_PAUSE = 30.0
 
 log = logging.getLogger("ferryq")
 
@@ -41,14 +38,15 @@ class BrokerStore(Store):
         super().__init__(database)
         self.broker = broker
         self._relay = outbox.Relay(database, self.catalog, broker)
+        self._relaying = SendersRelay(self._relay)
         self._unrelayed = Unrelayed()
-        self._relay_from = 0.0
         self._warned: set[str] = set()
 
     def source(self, lease: float) -> Source:
         return BrokerSource(self.database.twin(), lease, self.broker)
 
     def close(self) -> None:
+        self._relaying.finish()
         super().close()
         self.broker.close()
 
@@ -141,18 +139,10 @@ class BrokerStore(Store):
             self._unrelayed.count += len(fresh)
         return repeats + len(leaving) - len(fresh), sends[0].envelope.id
 
-    @impatiently()
     def committed(self) -> None:
-        """The messages are durable by now, so a failure here only leaves them to the workers."""
-        if self.database.current():
-            return
-        owed, self._unrelayed.count = self._unrelayed.count, 0
-        try:
-            while owed > 0 and monotonic() >= self._relay_from and (count := self._relay.step()):
-                owed -= count
-        except Exception as error:
-            log.warning("messages wait in the outbox for a worker to relay them: %s", error)
-            self._relay_from = monotonic() + RELAY_PAUSE
+        if not self.database.current():
+            owed, self._unrelayed.count = self._unrelayed.count, 0
+            self._relaying.relay(owed)
 
     def _goes_to_broker(self, declarations: Declarations, name: str, draft: Draft) -> bool:
         """Otherwise it is stored as it would be without a broker, where workers also look."""

@@ -1,0 +1,127 @@
+"""The threads that relay the outbox, so that senders and handlers need not wait for a broker."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+
+from ferryq.brokers import outbox
+from ferryq.storage.database import impatiently
+from ferryq.storage.link import Link
+
+# How long a sender waits for one step of its relay.
+STEP_SECONDS, SECONDS_PER_MESSAGE = 0.5, 0.002
+# After a failed relay, senders leave the outbox to the workers for this long.
+RELAY_PAUSE = 30.0
+LAST_RELAY_SECONDS = 3.0
+
+log = logging.getLogger("ferryq")
+
+
+class SendersRelay:
+    """Relays what a sender has committed. That is durable, so a failure only leaves it to workers.
+
+    A relay that is late is not called off: it may have published, and must then delete its rows.
+    """
+
+    def __init__(self, relay: outbox.Relay) -> None:
+        self._relay = relay
+        self._paused_until = 0.0
+        self._finishing = False
+        self._late: list[threading.Thread] = []
+
+    def relay(self, owed: int) -> None:
+        if not owed or monotonic() < self._paused_until or self._still_running():
+            return
+        progress: SimpleQueue[int] = SimpleQueue()
+        thread = threading.Thread(
+            target=self._run, args=(owed, progress), name="ferryq relay", daemon=True
+        )
+        with suppress(RuntimeError):  # No thread starts while Python exits.
+            thread.start()
+            try:
+                while owed > 0:
+                    allowed = STEP_SECONDS + SECONDS_PER_MESSAGE * min(owed, outbox.STEP)
+                    owed = progress.get(timeout=allowed)
+            except Empty:
+                self._late = [*self._still_running(), thread]
+                atexit.unregister(self.finish)
+                atexit.register(self.finish)
+
+    def finish(self) -> None:
+        """Let late relays end their steps: one that is cut short is published a second time."""
+        atexit.unregister(self.finish)
+        self._finishing, deadline = True, monotonic() + LAST_RELAY_SECONDS
+        for thread in self._still_running():
+            thread.join(max(0, deadline - monotonic()))
+        self._finishing = False
+        if self._still_running():
+            _warn("the broker is slow to answer")
+
+    def _still_running(self) -> list[threading.Thread]:
+        return [thread for thread in self._late if thread.is_alive()]
+
+    @impatiently()
+    def _run(self, owed: int, progress: SimpleQueue[int]) -> None:
+        try:
+            while owed > 0 and (count := self._relay.step()):
+                owed -= count
+                progress.put(owed)
+                if self._finishing and threading.current_thread() in self._late:
+                    break
+        except Exception as error:
+            _warn(error)
+            self._paused_until = monotonic() + RELAY_PAUSE
+        progress.put(0)
+
+
+def _warn(why: object) -> None:
+    log.warning("messages wait in the outbox for a worker to relay them: %s", why)
+
+
+class WorkersRelay(threading.Thread):
+    """A worker's relay. It waits for the broker so that the handlers need not."""
+
+    def __init__(self, relay: outbox.Relay) -> None:
+        super().__init__(name="ferryq relay", daemon=True)
+        self._relay = relay
+        self._stepping = False
+        self._wanted = threading.Event()
+        self._stopping = False
+
+    def owes(self, link: Link, served: Iterable[str], last_settled: float) -> bool:
+        """Whether a drain must wait: for messages to its own queues, or those its handlers sent."""
+        for name in served:
+            if outbox.counts(link, name):
+                if refusal := self._relay.refusals.get(name):
+                    raise refusal
+                self.wake()
+                return True
+        busy = self._wanted.is_set() or self._stepping
+        return busy and outbox.holds_any_sent_by(link, last_settled)
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wanted.set()
+        if self.is_alive():
+            self.join(LAST_RELAY_SECONDS)
+
+    def run(self) -> None:
+        last = False
+        while not last:
+            self._wanted.wait()
+            self._stepping = True
+            self._wanted.clear()
+            last = self._stopping
+            try:
+                while self._relay.step() and not self._stopping:
+                    pass
+            except Exception as error:  # Nothing would start this thread again.
+                log.warning("messages wait in the outbox: %s", error)
+            self._stepping = False
