@@ -17,6 +17,7 @@ import ferryq
 from ferryq.brokers import outbox
 from ferryq.brokers.layout import QueueLayout
 from tests.brokers.helpers import envelope
+from tests.support.rabbitmq import PASSWORD
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
@@ -394,3 +395,25 @@ def test_the_wait_of_messages_that_a_stuck_worker_holds_is_seen(shop):
             wait_until(lambda: (shop.orders.stats().oldest_age or 0) >= 1)
         finally:
             released.set()
+
+
+@on_rabbitmq
+def test_the_commands_log_has_none_of_pikas_errors_about_connecting(python, broker_setting):
+    code = """
+        import sys, ferryq
+        from ferryq.brokers import layout, open_broker
+        from ferryq.cli import logs
+        logs.configure(None)
+        for url in sys.argv[1:]:
+            try:
+                open_broker(url, patience=0).depth(layout.QueueLayout("a"))
+            except ferryq.StorageError as error:
+                print(error)
+    """
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        down = f"amqp://127.0.0.1:{deaf.getsockname()[1]}"
+        done = python("-c", textwrap.dedent(code), down, broker_setting.replace(PASSWORD, "wrong"))
+    assert "cannot connect" in done.stdout
+    assert "refused the login" in done.stdout
+    assert done.stderr == ""

@@ -7,8 +7,14 @@ from enum import StrEnum, auto
 
 from ferryq.cli.terminal import plain
 
-# These report every connection and frame at INFO, and as warnings what Ferryq explains itself.
-TALKATIVE = ("azure", "pika")
+QUIETED = {
+    # These report every connection and frame at INFO, and as warnings what Ferryq explains itself.
+    "azure": logging.ERROR,
+    "pika": logging.ERROR,
+    # These log errors at each try to connect, where Ferryq says once what is wrong.
+    "pika.adapters": logging.CRITICAL,
+    "pika.connection": logging.CRITICAL,
+}
 
 
 class LogFormat(StrEnum):
@@ -49,5 +55,5 @@ def configure(format: LogFormat | None) -> None:
     handler.setFormatter(JsonFormatter() if format is LogFormat.JSON else TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.INFO, force=True)
     logging.captureWarnings(True)
-    for name in TALKATIVE:
-        logging.getLogger(name).setLevel(logging.ERROR)
+    for name, level in QUIETED.items():
+        logging.getLogger(name).setLevel(level)
