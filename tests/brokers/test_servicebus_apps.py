@@ -185,3 +185,11 @@ def test_priority_stays_strict_when_each_settlement_takes_a_round_trip(shop, mon
     shop.orders.send_many(["high"] * 350, priority="high")
     shop.app.drain()
     assert shop.sales == ["high"] * 350 + ["low"] * 5
+
+
+def test_an_id_that_is_too_long_is_refused_at_the_send(shop):
+    with pytest.raises(ferryq.InvalidMessage, match="128 characters"):
+        shop.orders.send(1, id="x" * 129)
+    with pytest.raises(ferryq.InvalidMessage, match="128 characters"):
+        shop.orders.send_many([1, ferryq.Outgoing(2, id="x" * 129)])
+    assert (shop.rows, shop.orders.stats().ready) == (0, 0)

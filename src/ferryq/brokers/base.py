@@ -66,6 +66,9 @@ class Broker(ABC):
                         f"both be named {lane.entity!r} on {self.name}, case aside: rename one"
                     )
 
+    def check_id(self, id: str) -> None:  # noqa: B027
+        """Refuse, without connecting, an id that this broker could not carry."""
+
     def provision(self, layouts: Sequence[QueueLayout]) -> None:
         """Create what is missing and bring the rest up to date. Safe to repeat."""
         self.check(layouts)

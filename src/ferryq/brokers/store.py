@@ -128,6 +128,8 @@ class BrokerStore(Store):
         leaving: list[Draft] = []
         staying: list[Draft] = []
         for draft in drafts:
+            if draft.id:
+                self.broker.check_id(draft.id)
             (leaving if self._goes_to_broker(declarations, name, draft) else staying).append(draft)
         repeats, id = super().write(link, declarations, name, staying) if staying else (0, None)
         if not leaving:

@@ -29,6 +29,9 @@ class ServiceBusBroker(Broker):
     def __repr__(self) -> str:
         return f"<Service Bus at {self._namespace}>"
 
+    def check_id(self, id: str) -> None:
+        wire.check_id(id)
+
     def publish(self, layout: QueueLayout, envelopes: Sequence[Envelope]) -> None:
         self._check_layout(layout)
         messages: dict[Sender, list[ServiceBusMessage]] = {}

@@ -21,12 +21,16 @@ LEVEL = "ferryq_level"
 MAX_ID_LENGTH = 128
 
 
-def encode(envelope: Envelope, level: str) -> ServiceBusMessage:
-    if len(envelope.id) > MAX_ID_LENGTH:
+def check_id(id: str) -> None:
+    if len(id) > MAX_ID_LENGTH:
         raise InvalidMessage(
             f"Service Bus holds ids of up to {MAX_ID_LENGTH} characters, "
-            f"and this one has {len(envelope.id)}: shorten it"
+            f"and {id[:20]!r}... has {len(id)}: shorten it"
         )
+
+
+def encode(envelope: Envelope, level: str) -> ServiceBusMessage:
+    check_id(envelope.id)
     # The stamp has every property. These copies are for rules, and for other consumers.
     copies = {name: _typed(value) for name, value in scalars(envelope.properties).items()}
     return ServiceBusMessage(
