@@ -1,5 +1,6 @@
 """A message on the wire, whether Ferryq or another producer sent it."""
 
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any
@@ -106,11 +107,15 @@ def _is_scalar(value: object) -> bool:
 
 def _as_json_body(body: bytes, content_type: str | None) -> bytes | None:
     """JSON stays as it is and text becomes a JSON string. None for anything else."""
-    if content_type == BYTES:
+    media_type = (content_type or "").partition(";")[0].strip().lower()
+    if media_type == BYTES:
         return None
-    with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        msgspec.json.decode(body)
-        return body
+    body = body.removeprefix(BOM_UTF8)
+    # What is labelled as text stays text, even if it looks like a number.
+    if not media_type.startswith("text/") or media_type.endswith("json"):
+        with suppress(ValueError, RecursionError, msgspec.DecodeError):
+            msgspec.json.decode(body)
+            return body
     with suppress(UnicodeDecodeError):
         return msgspec.json.encode(body.decode())
     return None
