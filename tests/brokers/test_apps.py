@@ -417,3 +417,9 @@ def test_the_commands_log_has_none_of_pikas_errors_about_connecting(python, brok
     assert "cannot connect" in done.stdout
     assert "refused the login" in done.stdout
     assert done.stderr == ""
+
+
+def test_the_send_command_refuses_a_queue_that_the_broker_lacks(shop, python):
+    sent = python("-m", "ferryq", "send", f"{shop.orders.name}s", input='{"n": 1}\n')
+    assert (sent.returncode, shop.rows) == (1, 0)
+    assert "ferryq provision" in sent.stderr

@@ -64,3 +64,16 @@ def test_a_send_does_not_wait_out_a_memory_alarm(rabbitmq, shop, monkeypatch):
     shop.orders.handler()(lambda message: seen.append(message.body))
     shop.app.drain()
     assert sorted(seen) == ["first", "second"]
+
+
+def test_sends_to_a_mistyped_queue_become_dead_letters(shop):
+    mistyped = shop.app.queue(f"{shop.orders.name}s")
+    mistyped.send_many(["old"])
+    shop.app.store.database.skew.seconds += outbox.UNKNOWN_SECONDS
+    mistyped.send_many(["new"])
+    shop.orders.transacted()(shop.record)
+    with shop.app.worker():
+        [letter] = wait_until(mistyped.dead_letters)
+    assert letter.body == "old"
+    assert "ferryq provision" in letter.reason
+    assert (mistyped.purge_dead(), shop.rows) == (1, 1)

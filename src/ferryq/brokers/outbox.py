@@ -17,7 +17,7 @@ import msgspec
 
 from ferryq.brokers import addressing
 from ferryq.brokers.addressing import Addressed
-from ferryq.brokers.base import Broker
+from ferryq.brokers.base import Broker, NotProvisioned
 from ferryq.brokers.declared import OUTBOX, layout_of
 from ferryq.brokers.envelope import STAMP, Envelope, from_stamp
 from ferryq.errors import CommitUnknown, FerryqError, InvalidMessage, Unavailable
@@ -31,6 +31,8 @@ from ferryq.storage.rings import Ring
 from ferryq.storage.rows import Row
 
 LEASE = 20.0
+# A destination that nobody has provisioned after this long is taken to be mistyped.
+UNKNOWN_SECONDS = 600.0
 STEP, STEP_BYTES = 2000, 8 * MIB
 # If a crash undoes a lease or a deletion, the message is merely relayed again.
 REPEATABLE = Terms(durable=False)
@@ -155,13 +157,33 @@ class Relay:
                 leaving.append(sent)
             else:
                 staying.append((sent, damage))
-        staying += self._publish(lease.declarations, leaving) if leaving else []
+        try:
+            staying += self._publish(lease.declarations, leaving) if leaving else []
+        except NotProvisioned as error:
+            if not lease.declarations[rows[0].tenant].provisioned:
+                self._give_up_on_old(rows, lease, str(error))
+            raise
+        self._remove(rows, lease, staying, leaving)
+
+    def _give_up_on_old(self, rows: list[Row], lease: Lease, reason: str) -> None:
+        """As dead letters they can be seen, and then retried or purged."""
+        sent_by = self._database.now() - UNKNOWN_SECONDS
+        if old := [row for row in rows if row.sent_at <= sent_by]:
+            self._remove(old, lease, [(sent, reason) for sent, _ in map(_unpacked, old)], [])
+
+    def _remove(
+        self,
+        rows: list[Row],
+        lease: Lease,
+        staying: list[tuple[Addressed, str | None]],
+        published: list[Addressed],
+    ) -> None:
         with self._database.transaction(REPEATABLE) as link:
             if link.run(DELETE_ROWS, seqs=[row.seq for row in rows], until=lease.until):
                 declarations = self._catalog.current(link)
                 for sent, reason in staying:
                     addressing.park(link, declarations, sent, reason)
-                for sent in leaving if declarations is not lease.declarations else ():
+                for sent in published if declarations is not lease.declarations else ():
                     addressing.park_missed(link, declarations, sent)
             link.rings.add(RING)  # Others may have passed this line by while it was leased.
 

@@ -14,10 +14,10 @@ from ferryq.brokers.inbox import Holding
 from ferryq.brokers.layout import QueueLayout
 from ferryq.brokers.relaying import SendersRelay
 from ferryq.brokers.source import BrokerSource
-from ferryq.errors import CommitUnknown, Unavailable
+from ferryq.errors import CommitUnknown, StorageError, Unavailable
 from ferryq.storage import workers
 from ferryq.storage.counting import Tally
-from ferryq.storage.database import Database
+from ferryq.storage.database import Database, impatiently
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.link import Link
 from ferryq.storage.rows import Draft
@@ -57,6 +57,19 @@ class BrokerStore(Store):
 
     def provision(self, names: Collection[str]) -> list[QueueLayout]:
         return provisioning.provision(self, self.broker, names)
+
+    @impatiently()
+    def require_entities(self, name: str) -> None:
+        """Raise if the broker says that it lacks a queue. It may be down, or not allowed to say."""
+        declarations = self.declarations()
+        it = declarations[name]
+        if it.provisioned or it.is_topic or it.topic or not is_carried(name):
+            return
+        try:
+            self.broker.depth(layout_of(declarations, name))
+        except StorageError as error:
+            if isinstance(error, NotProvisioned):
+                raise
 
     def forget(self, subscription: str) -> None:
         provisioning.unsubscribe(self, self.broker, subscription)

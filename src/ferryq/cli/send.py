@@ -29,6 +29,8 @@ from ferryq.cli.terminal import console, print_json, say
 from ferryq.errors import ConfigError
 from ferryq.insight.wording import counted
 from ferryq.outgoing import RefusedItem
+from ferryq.queue import Queue
+from ferryq.storage.store import Store
 
 STANDARD_INPUT = "-"
 PROGRESS_EVERY = 256
@@ -82,6 +84,7 @@ def send(
     """
     file = _file_to_read(queue, file)
     destination = open_app(database, config, broker, create=True).queue(queue)
+    _refuse_mistyped(destination)
     shared = dict(map(_property, properties or ()))
     named = {
         "priority": priority_field,
@@ -118,6 +121,15 @@ def _file_to_read(queue: str, file: str | None) -> str:
             f"{queue} is a file; name its queue first, as in `ferryq send QUEUE {queue}`"
         )
     return STANDARD_INPUT if file is None else file
+
+
+def _refuse_mistyped(queue: Queue) -> None:
+    """With a broker, its messages would wait in the outbox, and the command would succeed."""
+    if type(store := queue.app.store) is not Store:
+        from ferryq.brokers.store import BrokerStore  # Without a broker it need not be loaded.
+
+        if isinstance(store, BrokerStore):
+            store.require_entities(queue.name)
 
 
 def _property(written: str) -> tuple[str, Any]:
