@@ -1,6 +1,5 @@
 """The threads that relay the outbox, so that senders and handlers need not wait for a broker."""
 
-import atexit
 import logging
 import threading
 from collections.abc import Iterable
@@ -48,18 +47,24 @@ class SendersRelay:
                     owed = progress.get(timeout=allowed)
             except Empty:
                 self._late = [*self._still_running(), thread]
-                atexit.unregister(self.finish)
-                atexit.register(self.finish)
+                threading.Thread(target=self._finish_at_exit, args=[thread], daemon=False).start()
 
     def finish(self) -> None:
         """Let late relays end their steps: one that is cut short is published a second time."""
-        atexit.unregister(self.finish)
         self._finishing, deadline = True, monotonic() + LAST_RELAY_SECONDS
         for thread in self._still_running():
             thread.join(max(0, deadline - monotonic()))
         self._finishing = False
         if self._still_running():
             _warn("the broker is slow to answer")
+
+    def _finish_at_exit(self, late: threading.Thread) -> None:
+        """Under `atexit` it would be too late for a transport to start the threads it needs."""
+        while late.is_alive():
+            if not threading.main_thread().is_alive():
+                self.finish()
+                return
+            late.join(0.1)
 
     def _still_running(self) -> list[threading.Thread]:
         return [thread for thread in self._late if thread.is_alive()]
