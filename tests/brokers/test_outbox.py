@@ -77,3 +77,14 @@ def test_sends_to_a_mistyped_queue_become_dead_letters(shop):
     assert letter.body == "old"
     assert "ferryq provision" in letter.reason
     assert (mistyped.purge_dead(), shop.rows) == (1, 1)
+
+
+def test_a_process_that_cannot_connect_blames_no_message(shop, monkeypatch):
+    def out_of_descriptors(*arguments, **options):
+        raise OSError("too many open files")
+
+    shop.app.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(connection.pika, "SelectConnection", out_of_descriptors)
+        shop.orders.send_many(["tea"])
+    assert (shop.rows, shop.orders.dead_letters()) == (1, [])

@@ -69,13 +69,18 @@ class Connection:
         self._node = node
         self._awaited: set[Future[Any]] = set()
         self._opened: Future[None] = Future()
-        self._pika = pika.SelectConnection(
-            node,
-            on_open_callback=lambda _: self._opened.set_result(None),
-            on_open_error_callback=self._on_open_error,
-            on_close_callback=lambda _, error: self._stop(translate(error)),
-        )
-        threading.Thread(target=self._run, name="ferryq-rabbitmq", daemon=True).start()
+        try:
+            self._pika = pika.SelectConnection(
+                node,
+                on_open_callback=lambda _: self._opened.set_result(None),
+                on_open_error_callback=self._on_open_error,
+                on_close_callback=lambda _, error: self._stop(translate(error)),
+            )
+            threading.Thread(target=self._run, name="ferryq-rabbitmq", daemon=True).start()
+        except (OSError, RuntimeError) as error:  # out of descriptors or threads
+            raise Unavailable(
+                f"cannot open a connection to RabbitMQ ({error}): try again"
+            ) from None
         self._wait_for(self._opened)
 
     def soon(self, action: Callable[[], object]) -> None:

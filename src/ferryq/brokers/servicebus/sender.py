@@ -64,7 +64,8 @@ class Sender:
         with self._lock:
             link, self._link = self._link, None
             if link:
-                link.close()
+                with suppress(Exception):  # It may be broken already.
+                    link.close()
 
     @contextmanager
     def _turn(self) -> Iterator[ServiceBusSender]:
