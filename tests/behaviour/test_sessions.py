@@ -255,3 +255,17 @@ def test_a_session_in_the_queue_is_a_duplicate_past_the_window(app, orders, note
     assert orders.reprioritize(id, "high")
     app.drain()
     assert seen == ["tea", "cake"]
+
+
+def test_a_worker_that_stops_at_once_acknowledges_no_half_of_a_session(app, orders, note, seen):
+    orders.handler()(lambda message: (note(message), time.sleep(0)))
+    with app.transaction():
+        for cart in range(1000):
+            with orders.session("cart") as session:
+                session.send(2 * cart)
+                session.send(2 * cart + 1)
+    for pause in range(30):
+        with app.worker(grace=0):
+            time.sleep(0.0003 * pause)
+    app.drain()
+    assert set(seen) == set(range(2000))

@@ -92,6 +92,8 @@ class PlainRun(Run):
         next_look = began_at + LOOK_AROUND_EVERY
         while row:
             self._row = self._unfinished[row.seq] = row
+            if self.abandoned:  # by a stopping worker, which hands back all that it holds
+                break
             count += 1
             try:
                 calls = self.feed.deliveries.calls(row, self)
@@ -114,7 +116,7 @@ class PlainRun(Run):
             timeout = handler.timeout
             self._timed = (row, timeout, monotonic() + timeout) if timeout else None
             yield handler, message
-            if self.abandoned:
+            if row.seq not in self._unfinished:
                 return
 
     def _succeeded(self, row: Row, result: Any) -> None:
@@ -122,6 +124,8 @@ class PlainRun(Run):
         if self._unfinished.pop(row.seq, None):
             self._replies.extend(replies)
             self._handled.append(row)
+        else:
+            self.abandoned = True  # known here first, in time not to take another row
 
     def _failed(self, row: Row, error: BaseException) -> None:
         own = self.desk.database.label
@@ -130,6 +134,8 @@ class PlainRun(Run):
             error = Unfit(f"waiting out an outage: {error}", AFTER_OUTAGE)
         if self._unfinished.pop(row.seq, None):
             self.desk.later(partial(self.feed.set_back, [self.feed.setback(row, error)]))
+        else:
+            self.abandoned = True
 
     def watch(self) -> None:
         if count := len(self._handled):
