@@ -1,5 +1,6 @@
 """One file and one writer, shared with the application, with forks and with a full disk."""
 
+import gc
 import os
 import resource
 import sqlite3
@@ -107,6 +108,32 @@ def send_across_forks(stage):
 def test_forking_after_use_loses_nothing(scene):
     assert scene.start(send_across_forks).wait() == 0
     assert sorted(letter.body for letter in scene.queue.peek(None)) == [0, 1, 2, *range(10, 40)]
+
+
+def fork_with_a_cursor_kept(stage):
+    app = ferryq.App(stage.database)
+    with app.transaction() as tx:
+        kept = tx.execute("select 1 union select 2")
+    assert kept.fetchone() == (1,)
+    if not os.fork():
+        try:
+            app.queue("jobs").send(0)
+            stage.note("begun")
+            stage.wait_for("alone")
+            app.queue("jobs").send(1)
+            stage.note("sent")
+        finally:
+            os._exit(0)
+    stage.wait_for("begun")
+    del kept, tx
+    gc.collect()  # The last connection to close would delete the log from under the child.
+    stage.note("alone")
+    stage.wait_for("sent")
+
+
+def test_a_cursor_that_is_kept_across_a_fork_loses_nothing(sqlite_scene):
+    assert sqlite_scene.start(fork_with_a_cursor_kept).wait() == 0
+    assert [letter.body for letter in sqlite_scene.queue.peek()] == [0, 1]
 
 
 def fork_beside_a_worker(stage):

@@ -13,6 +13,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NoReturn, Self
 
 from ferryq.storage.link import ended_by_user
@@ -94,6 +95,14 @@ class Cursor(sqlite3.Cursor):
         self.connection.executescript(script)
 
 
+@lru_cache(maxsize=64)
+def _guarded(factory: Any) -> Any:
+    """A user's own class of cursor, with the checks of ours."""
+    if not isinstance(factory, type) or issubclass(factory, Cursor):
+        return factory
+    return Cursor if factory is sqlite3.Cursor else type(factory.__name__, (factory, Cursor), {})
+
+
 class Connection(sqlite3.Connection):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -119,12 +128,20 @@ class Connection(sqlite3.Connection):
         # A WeakSet's callback is written in Python, and would swallow a Ctrl-C.
         self.readers.add(weakref.ref(cursor, self.readers.discard))
 
+    def shut(self) -> None:
+        """Really close it, which any open cursor would put off."""
+        with self.guard.turn:
+            for cursor in filter(None, [reader() for reader in self.readers.copy()]):
+                cursor.close()
+            self.readers.clear()
+            super().close()
+
     def refuse(self, what: str) -> NoReturn:
         self.guard.tampered = True
         raise ended_by_user(what)
 
     def cursor(self, factory: Any = Cursor) -> Any:
-        return _cursor(self, factory)
+        return _cursor(self, factory if factory is Cursor else _guarded(factory))
 
     def execute(self, sql: str, parameters: Any = (), /) -> Cursor:
         # As Cursor.execute, without its second call: handlers come here for every message.

@@ -3,14 +3,18 @@
 import os
 import threading
 import time
+import weakref
 
 from ferryq.storage.database import opened
 from ferryq.storage.link import Link
+from ferryq.storage.sqlite.connection import Connection
 
 PATIENCE = 1.0
 
 in_use: dict[Link, int] = {}
 """The links that are out of their pools, and the threads that have them."""
+lingering: set[weakref.ref[Connection]] = set()
+"""Connections that stay open until a cursor, which may still be read, is dropped."""
 inherited: set[str] = set()
 """Files that were open at the fork that made this process, which therefore must not use them."""
 gate = threading.RLock()
@@ -25,6 +29,9 @@ def _before() -> None:
     for database in list(opened):
         if database.dialect == "sqlite":
             database.close()
+    while lingering:
+        if connection := lingering.pop()():
+            connection.shut()
 
 
 def _in_child() -> None:

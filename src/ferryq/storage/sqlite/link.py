@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -219,7 +220,7 @@ class SqliteLink(Link):
         self.abandoned = guard.abandoned = guard.tampered = True
         cursor = sqlite3.Cursor(self.connection)
         with guard.turn, suppress(sqlite3.Error):
-            # First, so that no statement on a cursor of another class can autocommit.
+            # First, so that no statement which gets past the guard can autocommit.
             cursor.execute("pragma query_only = on")
             sqlite3.Connection.set_authorizer(self.connection, None)
             cursor.execute(ROLLBACK)
@@ -236,9 +237,10 @@ class SqliteLink(Link):
         return not self.connection.readers
 
     def close(self) -> None:
-        # With a cursor still being read, the connection closes when that is dropped.
-        if not self.connection.readers:
-            sqlite3.Connection.close(self.connection)
+        if self.connection.readers:
+            forking.lingering.add(weakref.ref(self.connection, forking.lingering.discard))
+        else:
+            self.connection.shut()
 
     def insert_one(self, values: dict[str, Any], revision: int | None, ring: Ring) -> int | None:
         values["body"] = bytearray(values["body"])  # which binds sooner than bytes
