@@ -46,9 +46,13 @@ class Destination:
         draft, store = drafted(body, options), self.app.store
         if tx is None and (off_loop := self.app.hooks.off_loop):
             return await off_loop(partial(self._send, draft, None))
-        if tx is None and not self.app.hooks.tracer and store.may_group(draft):
+        if tx is not None or store.database.current():
+            return await hooks.joining(tx, partial(self._send, draft))
+        if not self.app.hooks.tracer and store.may_group(draft):
             return await store.grouping.send(self.name, draft)
-        return await hooks.joining(tx, partial(self._send, draft))
+        import asyncio
+
+        return await asyncio.to_thread(self._send, draft, None)
 
     def send_many(
         self, items: Iterable[Any], *, tx: Any = None, **options: Unpack[SendOptions]

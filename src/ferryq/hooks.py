@@ -1,7 +1,8 @@
 """Where integrations meet the interface, which imports one only when it meets its framework."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from importlib import import_module
@@ -73,7 +74,6 @@ def driver_connection(tx: Any) -> Any:
 
 async def joining(tx: Any, write: Callable[[Any], T]) -> T:
     """Call `write` with a blocking connection in `tx`'s transaction, off the loop if possible."""
-    import asyncio
     import sqlite3
 
     kind: type = type(tx)
@@ -82,7 +82,20 @@ async def joining(tx: Any, write: Callable[[Any], T]) -> T:
         return written
     if isinstance(tx, sqlite3.Connection):
         return write(tx)  # it may be tied to this thread
-    return await asyncio.to_thread(write, tx)
+    return await seen_through(write, tx)
+
+
+async def seen_through(write: Callable[[Any], T], tx: Any) -> T:
+    """On a thread, for which a cancellation waits: the caller's rollback must come after it."""
+    import asyncio
+
+    writing = asyncio.get_running_loop().run_in_executor(None, copy_context().run, write, tx)
+    try:
+        return await asyncio.shield(writing)
+    finally:
+        while not writing.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([writing])
 
 
 def needs_await(tx: Any) -> ConfigError:

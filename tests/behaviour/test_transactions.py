@@ -205,3 +205,38 @@ def test_a_text_factory_does_not_confuse_a_send(app, orders):
         orders.send("tea", id="1", order_key="ann")
         assert tx.text_factory is bytes
     assert [letter.id for letter in orders.peek()] == ["1"]
+
+
+def test_a_cancelled_asend_rolls_back_with_its_transaction(app, orders, ledger):
+    async def order(number):
+        with app.transaction() as tx:
+            ledger.write(tx, number)
+            await orders.asend(number, id=f"order {number}")
+
+    async def cancel_each():
+        for number in range(200):
+            ordering = asyncio.create_task(order(number))
+            for _ in range(1 + number % 12):
+                await asyncio.sleep(0)
+            ordering.cancel()
+            with suppress(asyncio.CancelledError):
+                await ordering
+
+    asyncio.run(cancel_each())
+    assert handled(app, orders) == ledger.numbers
+
+
+def test_asends_may_overlap_in_one_transaction(app, orders):
+    async def send_all():
+        with app.transaction():
+            await asyncio.gather(*(orders.asend(n % 50, id=str(n % 50)) for n in range(100)))
+
+    asyncio.run(send_all())
+    assert handled(app, orders) == list(range(50))
+
+
+def handled(app, orders):
+    bodies = []
+    orders.transacted()(lambda message, tx: bodies.append(message.body))
+    app.drain()
+    return sorted(bodies)

@@ -4,10 +4,7 @@ Both of psycopg's connection classes are shells around one libpq connection. A b
 around the caller's lets the one send path run on a thread, while the asynchronous one is locked.
 """
 
-import asyncio
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import copy_context
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -48,14 +45,7 @@ async def join(tx: psycopg.AsyncConnection[Any], write: Callable[[Any], T]) -> T
         shell = _shells.get(tx) or _shells.setdefault(tx, BlockingShell(tx))
         if _idle(tx):
             shell.autocommit = tx.autocommit
-        sending = asyncio.get_running_loop().run_in_executor(None, copy_context().run, write, shell)
-        try:
-            return await asyncio.shield(sending)
-        finally:
-            # A thread cannot be cancelled, and nothing else may use the connection beside it.
-            while not sending.done():
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([sending])
+        return await hooks.seen_through(write, shell)
 
 
 def _idle(tx: psycopg.AsyncConnection[Any]) -> bool:

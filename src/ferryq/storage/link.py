@@ -3,6 +3,7 @@
 The rest of `storage` writes its SQL once, with `:name` parameters and `in :names` for lists.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -86,6 +87,8 @@ class Link(ABC):
         self.rings: set[Ring] = set()
         """To be rung when the open transaction commits."""
         self.abandoned = False
+        self.sending = threading.RLock()
+        """Held by a send that joins its transaction, as several tasks' threads may at once."""
 
     @abstractmethod
     def rows(self, sql: str, /, **params: Any) -> list[Any]: ...

@@ -58,7 +58,7 @@ class Store:
 
     def may_group(self, draft: Draft) -> bool:
         """An id may have to wait for another transaction, and a whole group would wait with it."""
-        return not (draft.id or self.database.current())
+        return not draft.id
 
     @cached_property
     def grouping(self) -> "Grouping":
@@ -123,8 +123,9 @@ class Store:
         """Write in the transaction that is given or open, or else alone."""
         current = self.database.current()
         if current and (tx is None or tx is current.connection):
-            current.verify()
-            return write(current)
+            with current.sending:
+                current.verify()
+                return write(current)
         if tx is None:
             return self._alone(write)
         with self.database.borrow(tx) as link:
