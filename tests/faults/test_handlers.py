@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import sqlite3
 import threading
 import time
 from contextlib import suppress
@@ -85,6 +86,7 @@ def time_out_in_mid_statement(stage):
         lambda tx: stage.write(tx, 1),
         lambda tx: list(tx.execute("select * from done")),
         lambda tx: tx.cursor().execute("select * from done").fetchall(),
+        lambda tx: tx.cursor(sqlite3.Cursor).execute("select * from done where item > ?", [0]),
         lambda tx: queue.send(0, id="again"),
     ]
 
@@ -104,6 +106,50 @@ def test_a_timeout_does_not_deadlock_with_a_handler_that_is_using_sqlite(scene):
     assert scene.start(time_out_in_mid_statement).wait() == 0
     assert len(scene.queue.dead_letters()) == 80
     assert scene.done == [0] * 1000
+
+
+def test_a_handler_that_returns_as_it_times_out_strands_no_other_message(scene, caplog):
+    queue, released, started = scene.app.queue("jobs", attempts=1), threading.Event(), []
+
+    def let_it_return(record):
+        """The failure is logged after the timeout has taken the row, and before the slot ends."""
+        released.set()
+        time.sleep(0.1)
+        return True
+
+    @queue.handler(timeout=0.15)
+    def handle(message):
+        started.append(message.body)
+        if message.body == 300:
+            released.wait(20)
+        elif message.body == 301:
+            time.sleep(0.13)
+
+    caplog.handler.addFilter(let_it_return)
+    queue.send_many(range(600))
+    try:
+        with scene.app.worker(concurrency=1):
+            scene.wait_until_settled()
+    finally:
+        caplog.handler.removeFilter(let_it_return)
+    assert sorted(started) == list(range(600))
+
+
+def test_a_timeout_spares_the_other_clients_of_pgbouncer(pgbouncer_url, scene_on):
+    scene, running, released = scene_on(pgbouncer_url), threading.Event(), threading.Event()
+    queue = scene.app.queue("jobs", attempts=1)
+    queue.transacted(timeout=1)(lambda message, tx: (running.set(), released.wait(60)))
+    with scene.app.worker() as worker, psycopg.connect(pgbouncer_url) as bystander:
+        queue.send(0)
+        assert running.wait(20)
+        # As a client does that is given a connection on which the worker has left its name.
+        sql = "select application_name from pg_stat_activity where query like '%ferryq_guard%'"
+        for (name,) in bystander.execute(f"{sql} and pid <> pg_backend_pid()").fetchall():
+            inherited = name.removesuffix(" at work")
+            bystander.execute("select set_config('application_name', %s, true)", [inherited])
+        wait_until(lambda: worker.report.dead)
+        released.set()
+        assert bystander.execute("select 1").fetchall() == [(1,)]
 
 
 def test_a_timeout_ends_a_stalled_copy(postgres_scene):

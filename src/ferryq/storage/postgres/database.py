@@ -18,7 +18,7 @@ from ferryq.storage.database import Database, atomically, schema
 from ferryq.storage.link import Link, ended_by_user
 from ferryq.storage.postgres.bell import Merger, NotifyBell
 from ferryq.storage.postgres.connection import Connection
-from ferryq.storage.postgres.link import OUTAGES, PLANNER, PostgresLink
+from ferryq.storage.postgres.link import AT_WORK, OUTAGES, PLANNER, PostgresLink
 from ferryq.storage.rings import Bell
 
 RECONNECT_FOR = 30.0
@@ -209,15 +209,23 @@ class PostgresDatabase(Database):
             self.terminate(link, f"ferryq {worker} %")
 
     def terminate(self, link: Link, pattern: str) -> None:
-        """End the open transactions of the connections with such a name, where we may."""
+        """End the open transactions of the connections with such a name, where we may.
+
+        A pooler's other clients inherit names, so it takes more than a name to be a worker's.
+        """
         link.rows(
             """
             select pg_terminate_backend(pid) from pg_stat_activity
-            where application_name like :pattern and xact_start is not null
+            where xact_start is not null and (
+                    application_name like :marked
+                    or application_name like :pattern and query like :claiming
+                )
                 and datname = current_database() and usename = current_user
                 and pid <> pg_backend_pid()
             """,
             pattern=pattern,
+            marked=pattern + AT_WORK,
+            claiming="%ferryq_claim(%",
         )
 
 

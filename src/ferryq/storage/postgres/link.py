@@ -32,6 +32,7 @@ LOCK_TIMEOUT = "55P03"
 DISK_FULL, READ_ONLY = "53100", "25006"
 OUTAGES = (DISK_FULL, READ_ONLY, "53300", "57P01", "57P02", "57P03")
 OUTDATED = "FQ001"
+AT_WORK = " at work"
 PLANNER = ("enable_seqscan = off", "enable_bitmapscan = off", "jit = off")
 
 
@@ -149,6 +150,8 @@ class PostgresLink(Link):
 
     def _settings(self, terms: Terms) -> list[str]:
         settings = [] if terms.lent else list(PLANNER)
+        if self.database.worker and self._name:
+            settings.append(f"application_name = '{self._name}{AT_WORK}'")
         if not terms.durable:
             settings.append("synchronous_commit = off")
         elif self.database.odd_defaults:
