@@ -77,3 +77,8 @@ def test_progress_is_shown_only_on_a_terminal(command):
             shown += piece
     assert process.wait() == 0
     assert b"Sending" in shown
+
+
+def test_a_mistyped_subscription_is_refused(cli):
+    cli("subscriptions", "set", "events", "large", "-d", "shop.db")
+    assert "events/large" in cli.error("send", "events/lrage", "-d", "shop.db", input="{}")

@@ -26,6 +26,7 @@ from ferryq.cli.records.formats import FORMATS
 from ferryq.cli.records.outgoing import Messages
 from ferryq.cli.records.text import Records
 from ferryq.cli.terminal import console, print_json, say
+from ferryq.config import unknown
 from ferryq.errors import ConfigError
 from ferryq.insight.wording import counted
 from ferryq.outgoing import RefusedItem
@@ -124,8 +125,14 @@ def _file_to_read(queue: str, file: str | None) -> str:
 
 
 def _refuse_mistyped(queue: Queue) -> None:
-    """With a broker, its messages would wait in the outbox, and the command would succeed."""
-    if type(store := queue.app.store) is not Store:
+    """Its messages would wait where no worker looks, and the command would succeed."""
+    store = queue.app.store
+    if "/" in queue.name:
+        stored, topic = store.declarations(), queue.name.partition("/")[0]
+        if stored[topic].is_topic and queue.name not in stored.declared:
+            known = [name for name, it in stored.declared.items() if it.topic == topic]
+            raise unknown("subscription", queue.name, known or [topic])
+    if type(store) is not Store:
         from ferryq.brokers.store import BrokerStore  # Without a broker it need not be loaded.
 
         if isinstance(store, BrokerStore):
