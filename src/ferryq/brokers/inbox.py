@@ -56,7 +56,7 @@ class Holding(NamedTuple):
     waiting: int
     out: int
     waited: int
-    """In whole seconds, by the first of those that wait."""
+    """In whole seconds, by the oldest of them all."""
 
 
 class Inbox:
@@ -248,10 +248,12 @@ class Inbox:
     def holdings(self, now: float) -> dict[str, Holding]:
         """By level."""
         with self._lock:
-            heads = [line[0] for line in self._waiting.values() if line]
+            everything = list(self._by_token.values())
 
         def holding(flow: Flow) -> Holding:
-            since = min((held.row.ready_at for held in heads if held.flow is flow), default=now)
+            since = min(
+                (held.row.ready_at for held in everything if held.flow is flow), default=now
+            )
             return Holding(flow.held - flow.out, flow.out, max(0, int(now - since)))
 
         return {flow.lane.level: holding(flow) for flow in self._flows.values() if flow.held}

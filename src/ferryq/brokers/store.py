@@ -92,7 +92,7 @@ class BrokerStore(Store):
             for lane, depth in self.broker.depth(layout).items():
                 waiting, running, waited = held.get(lane.level, (0, 0, 0))
                 ready = depth - running if self.broker.depth_counts_held else depth + waiting
-                since = self.database.now() - waited if waited and ready > 0 else None
+                since = self.database.now() - waited if waited and max(ready, running) > 0 else None
                 tally.add("ready", layout.shown_as(lane), max(0, ready), since)
                 tally.add("running", layout.shown_as(lane), running, None)
 

@@ -35,6 +35,7 @@ class Declared(msgspec.Struct, omit_defaults=True, frozen=True):
     levels: dict[str, int] = {}
     receipt_window: float = 7 * 24 * 3600.0
     provisioned: str = ""
+    """A fingerprint of what is on the broker or, for a subscription, its levels there."""
 
 
 SENT_TOO_SOON = """
