@@ -222,7 +222,8 @@ class App:
         """Count the members of the groups that have not finished, the oldest group first."""
         if type(limit) is not int or not 0 <= limit < 2**62:
             raise ConfigError(f"limit must be a count of groups, not {limit!r:.60}")
-        return self.store.open_groups(limit)
+        with self.store.monitor() as monitor:
+            return monitor.open_groups(limit)
 
     def drain(self, concurrency: int = 1) -> "Report":
         """Handle messages in that many slots until none is ready, and report what was done."""
@@ -251,7 +252,12 @@ class App:
 
     def provision(self) -> list[str]:
         """Create on the broker what the app declares, and name its entities. Safe to repeat."""
-        return self.store.provision([*self.queues, *self.topics])
+        if not self.store.carrier:
+            raise ConfigError(
+                "no broker is set, and a database needs no provisioning: pass broker= to App, "
+                "set FERRYQ_BROKER, or put `broker = ...` in ferryq.toml"
+            )
+        return self.store.carrier.provision([*self.queues, *self.topics])
 
     def close(self) -> None:
         """Close idle connections. The next use opens new ones."""

@@ -72,7 +72,8 @@ class Group(NamedGroup):
 
         All are zero for an unknown group, and from a week after a group has finished.
         """
-        return self._runtime.store.group_counts(self.id)
+        with self._runtime.store.monitor() as monitor:
+            return monitor.group_counts(self.id)
 
     async def acounts(self) -> GroupCounts:
         """Count as `counts` does, without blocking the event loop."""

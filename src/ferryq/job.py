@@ -45,7 +45,7 @@ class Job(Generic[Result]):
 
         Raises `UnknownJob` if it has finished and its outcome is not kept, or not any longer.
         """
-        found = self._store.job(self.queue, self.id)
+        found = self._store.queue(self.queue).job(self.id)
         if isinstance(found, Stored):
             return jobs.status_of_message(found, self.id)
         if found:
@@ -54,7 +54,7 @@ class Job(Generic[Result]):
 
     def cancel(self) -> bool:
         """Cancel it, even while it runs. Return False if it has already finished."""
-        return self._store.cancel(self.queue, self.id, running=True)
+        return self._store.queue(self.queue).cancel(self.id, running=True)
 
     def result(self, timeout: Duration | None = None) -> Result:
         """Wait for the handler's return value.
@@ -123,7 +123,7 @@ class Job(Generic[Result]):
         store = self._store
         if self._database.now() < self._kept_until:
             return reply_token(self.queue, self.id), None
-        if not (found := store.job(self.queue, self.id)):
+        if not (found := store.queue(self.queue).job(self.id)):
             raise self._unknown()
         if isinstance(found, Reply):
             return found.token, None

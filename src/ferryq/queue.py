@@ -156,7 +156,7 @@ class Queue(Destination[Body]):
         reports = dead_reports.queue_for(self.name)
         self.app.runtime.declare_queue(self.name, {"on_dead": False})
         self.app.runtime.forget(reports)
-        self.app.store.erase(reports)
+        self.app.store.queue(reports).erase()
 
     def job(self, id: str) -> Job[Any] | None:
         """Return the job with this id, or None if neither its message nor its outcome is stored.
@@ -165,7 +165,7 @@ class Queue(Destination[Body]):
         """
         if isinstance(id, str) and not limits.is_name(id):
             return None
-        known = self.app.store.job(self.name, checked_id(id))
+        known = self.app.store.queue(self.name).job(checked_id(id))
         return Job(self.app.runtime.replies, self.name, id) if known else None
 
     def schedule(
@@ -201,19 +201,19 @@ class Queue(Destination[Body]):
 
         Return whether there was such a message.
         """
-        return self.app.store.cancel(self.name, checked_id(id), running=running)
+        return self.app.store.queue(self.name).cancel(checked_id(id), running=running)
 
     def reprioritize(self, id: str, priority: Priority) -> bool:
         """Change a waiting message's priority. Return False if it is claimed, dead or gone."""
-        return self.app.store.reprioritize(self.name, checked_id(id), level(priority))
+        return self.app.store.queue(self.name).reprioritize(checked_id(id), level(priority))
 
     def pause(self, priority: Priority | None = None) -> None:
         """Stop every worker from starting the queue's messages, or those of one band or level."""
-        self.app.store.pause(self.name, ALL if priority is None else levels(priority))
+        self.app.store.queue(self.name).pause(ALL if priority is None else levels(priority))
 
     def resume(self, priority: Priority | None = None) -> None:
         """Let workers start the queue's messages again, or those of one band or level."""
-        self.app.store.resume(self.name, ALL if priority is None else levels(priority))
+        self.app.store.queue(self.name).resume(ALL if priority is None else levels(priority))
 
 
 def _checked_kind(kind: str | None) -> str | None:

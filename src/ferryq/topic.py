@@ -46,7 +46,7 @@ class Topic(Destination):
         queue, store = self._queue_name(name), self.app.store
         if store.declarations()[queue].topic != self.name:
             return False
-        store.unsubscribe(queue)
+        store.queue(queue).unsubscribe()
         self.app.runtime.forget(queue)
         return True
 
@@ -56,7 +56,7 @@ class Topic(Destination):
             raise ConfigError(
                 f"{self.name!r} still has the subscription {next(iter(names))!r}; remove that first"
             )
-        self.app.store.remove_topic(self.name)
+        self.app.store.queue(self.name).undeclare()
         self.app.runtime.forget(self.name)
 
     def _queue_name(self, name: str) -> str:

@@ -43,7 +43,7 @@ def gate():
 
 
 def reached(app):
-    with app.store.reading() as connection:
+    with app.store.access.reading() as connection:
         found = limits.reached(connection, "orders", limits.declared(connection)["orders"])
     return [(each.setting, each.tenant) for each in found]
 

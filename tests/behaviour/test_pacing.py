@@ -119,7 +119,7 @@ def test_a_missed_target_warns_once_and_attainment_is_recorded(app, note, advanc
     app.drain()
     [warning] = [record.getMessage() for record in caplog.records if "target" in record.msg]
     assert "high" in warning
-    with app.store.reading() as connection:
+    with app.store.access.reading() as connection:
         periods = [activity for _, activity in history.read(connection, "orders", since=0)]
     assert sum(each.of(10).late for each in periods) == 6
     assert sum(each.of(10).on_time for each in periods) == 1

@@ -100,7 +100,7 @@ def through_the_broker(supported, request, broker, broker_setting, monkeypatch):
 
     def subscribe_and_provision(topic, *arguments, **options):
         subscription = subscribe(topic, *arguments, **options)
-        topic.app.store.provision([topic.name])
+        topic.app.store.carrier.provision([topic.name])
         return subscription
 
     monkeypatch.setenv("FERRYQ_BROKER", broker_setting)
@@ -122,8 +122,8 @@ def peeking(supported, waiting_on_broker, monkeypatch):
         if state != "ready":
             return list(queue.browse(limit, state=state))
         store = queue.app.store
-        Relay(store.database, store.catalog, store.carrier.broker).step()
-        with store.reading() as connection:
+        Relay(store.database, store.access.catalog, store.carrier.broker).step()
+        with store.access.reading() as connection:
             found = list(browsing.listed(connection, queue.name, State.READY, None))
         declarations = store.declarations()
         if not declarations[queue.name].is_topic:

@@ -103,7 +103,7 @@ def relay_for_minutes(app, broker, minutes):
     for _ in range(3 * minutes):
         store.database.skew.seconds += outbox.LEASE
         with suppress(ferryq.Unavailable):
-            while relay.Relay(store.database, store.catalog, broker).step():
+            while relay.Relay(store.database, store.access.catalog, broker).step():
                 pass
 
 

@@ -29,12 +29,12 @@ def sent_one_by_one(app, count):
 
 def take(app, rows, queue="orders", window=DAY):
     """Insert receipts, and count the rows that had none."""
-    with app.store.writing() as connection:
+    with app.store.access.writing() as connection:
         return len(receipts.insert(connection, queue, rows, window))
 
 
 def sweep(app):
-    with app.store.writing() as connection:
+    with app.store.access.writing() as connection:
         receipts.sweep(connection)
 
 
@@ -48,7 +48,7 @@ def test_the_receipts_of_one_sender_share_rows(app, sql):
     rows = sent_one_by_one(app, 5000)
     handled, waiting = rows[::2], rows[1::2]
     assert take(app, handled) == 2500
-    with app.store.reading() as connection:
+    with app.store.access.reading() as connection:
         assert receipts.need_sweeping(connection)
     sweep_all(app, sql)
     assert take(app, handled) == 0
@@ -73,7 +73,7 @@ def test_a_shared_row_lasts_as_long_as_its_latest_receipt(app, sql):
 @pytest.mark.parametrize("database", ["postgres"], indirect=True)
 def test_folding_hides_no_receipt_from_an_older_snapshot(app, database):
     rows = sent_one_by_one(app, 1)
-    with closing(ferryq.App(database)) as other, other.store.reading() as late:
+    with closing(ferryq.App(database)) as other, other.store.access.reading() as late:
         late.execute("begin isolation level repeatable read", {})
         assert receipts.unreceipted(late, "orders", rows)
         take(app, rows)
@@ -120,6 +120,6 @@ def test_a_receipt_of_the_first_release_still_tells_a_repeat(app, headers):
     labels = msgspec.json.encode(["order-1", None, None, headers], order="sorted")
     take(app, delivered(app, [envelope(1, token=hashlib.sha256(labels + b"tea").hexdigest())]))
     again = delivered(app, [foreign(**headers, **{"x-acquired-count": 1})])
-    with app.store.reading() as connection:
+    with app.store.access.reading() as connection:
         assert not receipts.unreceipted(connection, "orders", again)
     assert take(app, again) == 0

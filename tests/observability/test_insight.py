@@ -202,11 +202,11 @@ def test_old_history_is_merged_by_the_minute_and_loses_nothing(app, advance, sql
         return history.Activity({0: done}, commits=1, closed={"full": 1})
 
     for _ in range(360):
-        with app.store.writing() as connection:
+        with app.store.access.writing() as connection:
             history.store(connection, {"orders": activity()})
         advance(4.9)
 
-    with app.store.reading() as connection:
+    with app.store.access.reading() as connection:
         records = history.read(connection, "orders", 0)
     assert len(records) < 290
     total = history.Activity.total(each for _, each in records)

@@ -64,7 +64,7 @@ def test_a_flood_is_counted_and_hides_no_other_cause(shop, caplog):
 
 def test_a_lasting_flood_is_logged_again_in_each_period(shop, caplog):
     shop.queue("mail").send(1)
-    [stored] = shop.store.browse("mail", State.READY, 1)
+    [stored] = shop.store.queue("mail").browse(State.READY, 1)
     failure = Failure(stored.row, charged=True, delay=1, reason="no")
     log = FailureLog(None)
     for second in range(2 * int(PERIOD)):

@@ -201,7 +201,7 @@ def test_urgent_messages_are_promoted_ahead_of_a_flood_without_reading_it(app, s
 @pytest.mark.parametrize("statistics", ["of an empty table", "fresh"])
 def test_a_page_of_dead_letters_reads_only_its_own_rows(app, sql, source, statistics):
     def look(connection):
-        dead = DeadLetters(partial(nullcontext, connection), app.store.catalog, "orders")
+        dead = DeadLetters(partial(nullcontext, connection), app.store.access.catalog, "orders")
         for newest_first in (True, False):
             page = dead.listed(DeadFilter(), 10, newest_first=newest_first, after=middle)
             assert len(list(page)) == 10

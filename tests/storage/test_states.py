@@ -141,10 +141,10 @@ def test_the_ways_in_which_a_message_ends(app, source, expect):
         source.coordinator.sweep()
     fill(app, source, "scratch")
     with expect(Event.DISCARD, Event.PURGE):
-        app.store.erase("scratch")
+        app.store.queue("scratch").erase()
     fill(app, source, "news")
     with expect(Event.DIE):
-        app.store.catalog.declare("news", {"is_topic": True})
+        app.store.declare("news", {"is_topic": True})
         app.store.declarations()
 
 

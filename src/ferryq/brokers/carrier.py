@@ -13,13 +13,13 @@ from ferryq.brokers.source import BrokerSource
 from ferryq.errors import CommitUnknown, ConfigError, InvalidMessage, Unavailable
 from ferryq.model.rows import Draft, given_keys
 from ferryq.storage import sending
+from ferryq.storage.access import Access
 from ferryq.storage.connection import Connection
 from ferryq.storage.counting import Tally
 from ferryq.storage.database import failing_fast
 from ferryq.storage.database_source import DatabaseSource
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.source import Source
-from ferryq.storage.store import Store
 
 log = logging.getLogger("ferryq")
 
@@ -27,9 +27,9 @@ log = logging.getLogger("ferryq")
 class BrokerCarrier:
     """The `Carrier` that joins a database's store to a broker."""
 
-    def __init__(self, store: Store, broker: Broker) -> None:
-        self._store, self.broker = store, broker
-        self._relay = SenderRelay(Relay(store.database, store.catalog, broker))
+    def __init__(self, access: Access, broker: Broker) -> None:
+        self._access, self.broker = access, broker
+        self._relay = SenderRelay(Relay(access.database, access.catalog, broker))
         self._warned: set[str] = set()
 
     def source(self, parked: DatabaseSource) -> Source:
@@ -39,7 +39,7 @@ class BrokerCarrier:
         self.broker.require(feature)
 
     def count(self, connection: Connection, tallies: Mapping[str, Tally]) -> None:
-        declarations = self._store.catalog.current(connection)
+        declarations = self._access.catalog.current(connection)
         for queue in filter(declared.is_carried, tallies):
             depths.count(connection, self.broker, declarations, queue, tallies[queue])
 
@@ -50,12 +50,12 @@ class BrokerCarrier:
     # Entities
 
     def provision(self, names: Collection[str]) -> list[str]:
-        layouts = provisioning.provision(self._store, self.broker, names)
+        layouts = provisioning.provision(self._access, self.broker, names)
         return [entity.name for layout in layouts for entity in layout.entities()]
 
     @failing_fast()
     def check_provisioned(self, name: str) -> None:
-        declarations = self._store.declarations()
+        declarations = self._access.declarations()
         it = declarations[name]
         if it.provisioned or it.is_topic or it.topic or not declared.is_carried(name):
             return
@@ -66,20 +66,24 @@ class BrokerCarrier:
         except BrokerError:
             pass  # It is down, or this sender may not ask. The outbox can take the send.
 
+    def has_unrelayed(self) -> bool:
+        with self._access.reading() as connection:
+            return not outbox.is_empty(connection)
+
     def unsubscribe(self, subscription: str) -> None:
-        provisioning.unsubscribe(self._store, self.broker, subscription)
+        provisioning.unsubscribe(self._access, self.broker, subscription)
 
     def erase(self, queue: str) -> None:
-        with self._store.writing() as connection:
+        with self._access.writing() as connection:
             outbox.discard(connection, queue)
-        self.broker.delete(declared.layout_of(self._store.declarations(), queue))
+        self.broker.delete(declared.layout_of(self._access.declarations(), queue))
 
     # Sending
 
     def publish(self, name: str, draft: Draft) -> str | None:
         if draft.id:  # It must be remembered in the same commit that makes its message durable.
             return None
-        declarations = self._store.declarations()
+        declarations = self._access.declarations()
         if not self._goes_to_broker(declarations, name, draft):
             return None
         [sent] = self._addressed(declarations, name, [draft])
@@ -94,9 +98,9 @@ class BrokerCarrier:
 
     def _follow_changed_filters(self, before: Declarations, published: Addressed) -> None:
         try:
-            if self._store.declarations() is not before:
-                with self._store.writing() as connection:
-                    declarations = self._store.catalog.current(connection)
+            if self._access.declarations() is not before:
+                with self._access.writing() as connection:
+                    declarations = self._access.catalog.current(connection)
                     addressing.park_missed(connection, declarations, published)
         except Unavailable as error:
             raise CommitUnknown(f"a send was published, but not seen through: {error}") from None
@@ -152,7 +156,7 @@ class BrokerCarrier:
     ) -> list[Addressed]:
         """Pack drafts for the broker, and refuse now what it would refuse from the outbox."""
         self.broker.check([declared.layout_of(declarations, name)])
-        sends = addressing.addressed(declarations, name, drafts, self._store.database.now())
+        sends = addressing.addressed(declarations, name, drafts, self._access.database.now())
         for sent in sends:
             self.broker.check_envelope(sent.envelope)
         return sends

@@ -13,28 +13,28 @@ from ferryq.brokers.errors import NotProvisioned
 from ferryq.brokers.layout import Entity, QueueLayout, TopicLayout
 from ferryq.errors import ConfigError
 from ferryq.storage import declarations as stored
+from ferryq.storage.access import Access
 from ferryq.storage.declarations import Declarations
-from ferryq.storage.store import Store
 
 
-def provision(store: Store, broker: Broker, names: Collection[str]) -> list[QueueLayout]:
+def provision(access: Access, broker: Broker, names: Collection[str]) -> list[QueueLayout]:
     """Create the entities of these queues and topics, or bring them up to date."""
-    declarations = store.declarations()
+    declarations = access.declarations()
     owners = {declarations[name].topic or name for name in filter(declared.is_carried, names)}
     layouts = [declared.layout_of(declarations, name) for name in sorted(owners)]
     broker.check(layouts)
     marks = {name: declared.fingerprint(declarations, name) for name in owners}
     for layout in layouts:
         if isinstance(layout, TopicLayout):
-            marks |= _provision_topic(store, broker, declarations, layout)
+            marks |= _provision_topic(access, broker, declarations, layout)
         else:
             broker.provision([layout])
-    _mark(store, marks)
+    _mark(access, marks)
     return layouts
 
 
 def _provision_topic(
-    store: Store, broker: Broker, declarations: Declarations, topic: TopicLayout
+    access: Access, broker: Broker, declarations: Declarations, topic: TopicLayout
 ) -> dict[str, str]:
     """Provision a topic, and give what to store as `provisioned` for each subscription."""
     subscriptions = declared.subscriptions_of(declarations, topic.name)
@@ -45,7 +45,7 @@ def _provision_topic(
     _refuse_to_strand(broker, topic, retired)
     if not declared.is_provisioned(declarations, topic.name):
         # If this stops half-way, the rules are neither old nor new, and any entity may exist.
-        _mark(store, {topic.name: ""} | _levels([*before, *entities]))
+        _mark(access, {topic.name: ""} | _levels([*before, *entities]))
     broker.provision([topic])
     _refuse_to_strand(broker, topic, retired)  # Other producers were sending meanwhile.
     broker.unsubscribe(retired)
@@ -63,15 +63,15 @@ def _refuse_to_strand(broker: Broker, topic: TopicLayout, retired: list[Entity])
                 )
 
 
-def unsubscribe(store: Store, broker: Broker, subscription: str) -> None:
+def unsubscribe(access: Access, broker: Broker, subscription: str) -> None:
     """Remove every entity that a subscription has had, with its messages."""
-    declarations = store.declarations()
+    declarations = access.declarations()
     layout = declared.own_layout(declarations, subscription)
     entities = {*layout.entities(), *declared.provisioned_entities(declarations, [subscription])}
     broker.unsubscribe([*entities, *broker.return_routes(entities)])
     if declared.is_provisioned(declarations, layout.name):
         rest = {name: it for name, it in declarations.declared.items() if name != subscription}
-        _mark(store, {layout.name: declared.fingerprint(Declarations(0, rest), layout.name)})
+        _mark(access, {layout.name: declared.fingerprint(Declarations(0, rest), layout.name)})
 
 
 def _levels(entities: list[Entity]) -> dict[str, str]:
@@ -81,8 +81,8 @@ def _levels(entities: list[Entity]) -> dict[str, str]:
     return {queue: " ".join(names) for queue, names in levels.items()}
 
 
-def _mark(store: Store, marks: dict[str, str]) -> None:
-    with store.reading() as connection:
+def _mark(access: Access, marks: dict[str, str]) -> None:
+    with access.reading() as connection:
         stored.change(
             connection, {name: partial(replace, provisioned=it) for name, it in marks.items()}
         )

@@ -205,7 +205,7 @@ def _named(queue: Queue, name: str) -> list[Letter]:
     """Give the dead letters with this id, the newest first, or else the one with this key."""
     letters = [letter for letter in queue.find_all(name) if letter.state == "dead"]
     if not letters and KEY.fullmatch(name):
-        letters = queue.app.store.dead_letters(queue.name).with_key(name)[:1]
+        letters = queue.app.store.queue(queue.name).dead_letters.with_key(name)[:1]
     if not letters:
         raise ConfigError(f"{queue.name} has no dead letter {name!r:.60}; see `ferryq dead list`")
     return letters

@@ -24,9 +24,7 @@ from ferryq.errors import ConfigError
 from ferryq.insight import queue_names
 from ferryq.model import exports
 from ferryq.monitoring.wording import counted
-from ferryq.storage import dead_reports, workers
-from ferryq.storage.exporting import Export
-from ferryq.storage.importing import Import
+from ferryq.storage import dead_reports
 
 STANDARD = "-"
 
@@ -60,11 +58,12 @@ def export(
     if carried := [name for name in names if declarations[name].provisioned]:
         raise _needs_database("export", f"{carried[0]!r} is on a broker")
     counts: Counter[str] = Counter()
-    with app.store.reading() as connection, _created(output) as file:
-        pools = (pool for worker in workers.live(connection) for pool in worker["pools"])
+    with app.store.monitor() as monitor:
+        pools = [pool for worker in monitor.workers() for pool in worker["pools"]]
+    with _created(output) as file:
         if served := {queue for pool in pools for queue in pool["queues"]}.intersection(names):
             complain(f"a worker still serves {min(served)!r}, so messages may be handled twice")
-        for record in Export(connection, declarations, names, is_whole=not queues):
+        for record in app.store.export(names, is_whole=not queues):
             file.write(exports.encode(record) + b"\n")
             if isinstance(record, exports.MessageRecord):
                 counts["dead" if record.state == "dead" else "messages"] += record.parts or 1
@@ -96,8 +95,7 @@ def import_(
     store = _without_broker(open_app(database, config, broker, create=True), "import").store
     with nullcontext(sys.stdin.buffer) if file == STANDARD else open(file, "rb") as stream:
         start, records = read_export(stream, "standard input" if file == STANDARD else file)
-        with store.writing() as connection:
-            importing = Import(connection, store.catalog)
+        with store.importing() as importing:
             if not (importing.is_first_of(start) or again):
                 raise ConfigError(
                     f"{store.database.label} has imported this export before; add --again if you "

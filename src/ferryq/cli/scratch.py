@@ -35,7 +35,7 @@ def scratch_queue(app: App, name: str, **options: Unpack[QueueOptions]) -> Itera
     finally:
         with uninterrupted():
             app.runtime.forget(name)
-            app.store.erase(name)
+            app.store.queue(name).erase()
 
 
 @contextmanager

@@ -185,5 +185,5 @@ def _process_count(recipe: Recipe, app: App) -> ProcessCount | None:
 def _dead_within(seconds: float, recipe: Recipe, app: App) -> int:
     """Count new dead letters in the database, as a process that died may have reported too few."""
     since, queues = app.store.database.now() - seconds, recipe.plan(app).queues
-    dead = (each for name in queues for each in app.store.browse(name, State.DEAD, None))
+    dead = (each for name in queues for each in app.store.queue(name).browse(State.DEAD, None))
     return sum(each.row.ready_at >= since for each in dead)

@@ -65,7 +65,7 @@ def purge(request: Request, queue: Queue, _: str | None) -> Notice:
 def _change_dead(
     request: Request, queue: Queue, verb: Callable[[DeadLetters, Choice], int], done: str
 ) -> Notice:
-    dead, shown = queue.app.store.dead_letters(queue.name), asked.number(request, "count")
+    dead, shown = queue.app.store.queue(queue.name).dead_letters, asked.number(request, "count")
     if "key" in request.query_params:
         changed = verb(dead, [Death.parse(request.query_params["key"])])
     elif (matching := asked.dead_filter(request)).until is None:
@@ -147,7 +147,7 @@ def confirmation(request: Request) -> Response:
     queue, query = asked.queue(request, may_be_empty=True), request.query_params
     if (action := query.get("action")) not in ("retry", "purge", "cancel"):
         raise HTTPException(400, "action must be retry, purge or cancel")
-    dead = queue.app.store.dead_letters(queue.name)
+    dead = queue.app.store.queue(queue.name).dead_letters
     letter = summary = None
     if action == "cancel":
         letter = _unfinished(request, queue)

@@ -58,7 +58,7 @@ def listing(request: Request) -> Response:
 def _live(request: Request, queue: Queue, state: str) -> Response:
     limit = min(asked.number(request, "limit", PAGE), MOST_MESSAGES)
     hidden = _refusal(asked.app(request), "peek") if state in ("ready", "running") else None
-    rows = [] if hidden else queue.app.store.browse(queue.name, STATES[state], limit + 1)
+    rows = [] if hidden else queue.app.store.queue(queue.name).browse(STATES[state], limit + 1)
     entries = list(map(Entry.of, rows))
     return _queue_page(
         request,
@@ -73,7 +73,7 @@ def _live(request: Request, queue: Queue, state: str) -> Response:
 
 
 def _dead(request: Request, queue: Queue) -> Response:
-    dead, matching = queue.app.store.dead_letters(queue.name), asked.dead_filter(request)
+    dead, matching = queue.app.store.queue(queue.name).dead_letters, asked.dead_filter(request)
     most_causes = min(asked.number(request, "causes", CAUSES), MOST_CAUSES) or CAUSES
     summary = dead.summary(matching, most_causes)
     after = request.query_params.get("after")

@@ -76,14 +76,8 @@ def queue(request: Request) -> Response:
 
 
 def _at_their_limits(app: App, queues: list[str]) -> list[tuple[str, limits.Reached]]:
-    with app.store.reading() as connection:
-        declared = limits.declared(connection)
-        return [
-            (name, reached)
-            for name in queues
-            if name in declared
-            for reached in limits.reached(connection, name, declared[name], MOST_ROWS + 1)
-        ]
+    with app.store.monitor() as monitor:
+        return monitor.limits_reached(queues, MOST_ROWS + 1)
 
 
 def status(request: Request) -> Response:

@@ -10,7 +10,6 @@ from ferryq.model.letters import Letter, with_id
 from ferryq.model.rows import reply_token
 from ferryq.monitoring.present import queue_names
 from ferryq.runtime.inspection import checked_id
-from ferryq.storage import browsing, counting, replies
 
 
 class Match(NamedTuple):
@@ -31,13 +30,12 @@ def search(app: App, id: str, queues: Iterable[str] | None = None) -> list[Match
     """
     id, names = checked_id(id), queue_names(app) if queues is None else list(queues)
     tokens = {reply_token(name, id): name for name in names}
-    with app.store.reading() as connection, counting.by_index(connection):
-        found = [
-            Match(name, jobs.status_of_message(row, id), *with_id([row], id))
-            for name in browsing.may_hold(connection, names, id)
-            for row in reversed(browsing.find(connection, name, id))
-        ]
-        kept = replies.read(connection, list(tokens))
+    with app.store.monitor() as monitor:
+        rows = monitor.find(names, id)
+    found = [
+        Match(name, jobs.status_of_message(row, id), *with_id([row], id)) for name, row in rows
+    ]
+    kept = app.store.replies(list(tokens))
     outcomes = [Match(tokens[it.token], jobs.status_of_reply(it, id), None) for it in kept]
     # A stored message that has finished says all that its outcome would.
     stored = {(match.queue, match.status.state) for match in found}

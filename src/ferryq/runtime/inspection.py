@@ -57,7 +57,9 @@ class Inspectable:
         """Iterate over the messages in a state, as `peek` lists them, in bounded memory."""
         if state not in STATES:
             raise settings.unknown("state", state, STATES)
-        yield from _letters(self.app.store.browse(self.name, STATES[state], _count(limit)), limit)
+        yield from _letters(
+            self.app.store.queue(self.name).browse(STATES[state], _count(limit)), limit
+        )
 
     def find(self, id: str) -> Letter | None:
         """Return the message with this id, or None. A live one goes before any dead letter."""
@@ -65,7 +67,7 @@ class Inspectable:
 
     def find_all(self, id: str) -> list[Letter]:
         """List every message with this id: the live one first, then dead letters, newest first."""
-        return with_id(self.app.store.find(self.name, checked_id(id)), id)
+        return with_id(self.app.store.queue(self.name).find(checked_id(id)), id)
 
     def dead_letters(
         self, limit: int | None = None, *, newest_first: bool = False, **filter: Unpack[DeadOptions]
@@ -89,7 +91,7 @@ class Inspectable:
         counts in full, and is never cut short by `limit`.
         """
         start = after and Death.parse(after.key if isinstance(after, Letter) else after)
-        rows = self.app.store.dead_letters(self.name).listed(
+        rows = self.app.store.queue(self.name).dead_letters.listed(
             self._filter(filter), _count(limit), newest_first=newest_first, after=start or None
         )
         given = 0
@@ -101,7 +103,7 @@ class Inspectable:
 
     def dead_causes(self, limit: int | None = None, **filter: Unpack[DeadOptions]) -> list[Cause]:
         """Group the dead letters that match the filter by their causes, the largest first."""
-        dead = self.app.store.dead_letters(self.name)
+        dead = self.app.store.queue(self.name).dead_letters
         return dead.summary(self._filter(filter), _count(limit)).causes
 
     def retry_dead(self, ids: Named | None = None, **filter: Unpack[DeadOptions]) -> int:
@@ -109,7 +111,7 @@ class Inspectable:
 
         They are chosen as for `purge_dead`.
         """
-        return self.app.store.dead_letters(self.name).retry(self._choice(ids, filter))
+        return self.app.store.queue(self.name).dead_letters.retry(self._choice(ids, filter))
 
     def purge_dead(self, ids: Named | None = None, **filter: Unpack[DeadOptions]) -> int:
         """Delete the dead letters that are named, or match the filter, and return how many.
@@ -117,7 +119,7 @@ class Inspectable:
         With neither, it deletes all. An id names every dead letter that has it. A `Letter` names
         itself alone, and nothing once it has been retried. A session goes as a whole.
         """
-        return self.app.store.dead_letters(self.name).purge(self._choice(ids, filter))
+        return self.app.store.queue(self.name).dead_letters.purge(self._choice(ids, filter))
 
     def _filter(self, options: Mapping[str, Any]) -> DeadFilter:
         return DeadFilter.of(options, self.app.store.database.now())

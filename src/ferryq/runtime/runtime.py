@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -138,7 +138,7 @@ class Runtime:
         with self._lock:
             self._declared[name] = self._declared.get(name, {}) | options
             if self._store:
-                self._store.catalog.declare(name, self._stored_fields(name, options))
+                self._store.declare(name, self._stored_fields(name, options))
 
     def _stored_fields(self, name: str, options: Options) -> Options:
         options = options | self.config.queues.get(name, {}) if self.sets_up else {}
@@ -169,9 +169,7 @@ class Runtime:
         with self._lock:
             if store:
                 for name in {**self.config.queues, **self._declared}:
-                    store.catalog.declare(
-                        name, self._stored_fields(name, self._declared.get(name, {}))
-                    )
+                    store.declare(name, self._stored_fields(name, self._declared.get(name, {})))
             before, self._store = self._store, store
             vars(self).pop("replies", None)
             return before
@@ -225,13 +223,12 @@ class Runtime:
             )
         directory = self._directory if given else self.config.directory
         database = open_database(location, self.connection_options(), directory)
-        store = DatabaseStore(database)
-        if broker := self.given_broker or os.environ.get("FERRYQ_BROKER") or file.broker:
-            from ferryq.brokers import open_broker
-            from ferryq.brokers.carrier import BrokerCarrier
+        if not (broker := self.given_broker or os.environ.get("FERRYQ_BROKER") or file.broker):
+            return DatabaseStore(database)
+        from ferryq.brokers import open_broker
+        from ferryq.brokers.carrier import BrokerCarrier
 
-            store.carrier = BrokerCarrier(store, open_broker(broker))
-        return store
+        return DatabaseStore(database, partial(BrokerCarrier, broker=open_broker(broker)))
 
     def test_store(self) -> AbstractContextManager[Store] | None:
         """Provide the framework's test database, or None to let a `Sandbox` make one."""

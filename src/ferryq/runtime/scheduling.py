@@ -8,12 +8,10 @@ from ferryq.errors import ConfigError, InvalidMessage
 from ferryq.model import limits
 from ferryq.model.durations import Duration
 from ferryq.model.rows import Draft, with_extras
-from ferryq.model.schedules import TIMER_PREFIX, Schedule, StoredSchedule, Tick
+from ferryq.model.schedules import TIMER_PREFIX, Schedule, Tick
 from ferryq.policy.ticks import recurrence
 from ferryq.runtime import adapters, deferred, sending
 from ferryq.runtime.runtime import Runtime
-from ferryq.storage import schedules, sender
-from ferryq.storage.connection import Connection
 
 REPEATABLE_OPTIONS = ("priority", "kind", "properties", "delay", "ttl", "tenant", "order_key")
 
@@ -40,39 +38,28 @@ def schedule(
             store.carrier.require(feature)
     # Ticks are not part of the trace in which their schedule was made.
     tick = Tick.of(with_extras(sending.after_on_send(runtime.middleware, queue, draft), trace={}))
-
-    def write(connection: Connection) -> bool:
-        store.catalog.flush(connection)
-        first = times.after(connection.database.now())
-        schedules.store(connection, queue, StoredSchedule(name, times.text, tz, tick, first))
-        return True
-
-    _written(runtime, tx, write)
+    _written(runtime, tx, partial(store.queue(queue).schedule, name, times, tz, tick))
 
 
 def unschedule(runtime: Runtime, queue: str, name: str, tx: Any) -> bool:
     """Remove a schedule, and tell whether there was one."""
-    return _written(runtime, tx, partial(schedules.remove, queue=queue, name=_checked(name)))
+    return bool(
+        _written(runtime, tx, partial(runtime.store.queue(queue).unschedule, _checked(name)))
+    )
 
 
 def listed(runtime: Runtime, queue: str) -> list[Schedule]:
     """Give a queue's schedules, by name."""
-    with runtime.store.reading() as connection:
-        return [*map(Schedule.of, schedules.listed(connection, queue))]
+    return [*map(Schedule.of, runtime.store.queue(queue).schedules())]
 
 
 def _checked(name: str) -> str:
     return limits.checked_name(name, "a schedule's name", ConfigError)
 
 
-def _written(runtime: Runtime, tx: Any, write: Callable[[Connection], bool]) -> bool:
+def _written(runtime: Runtime, tx: Any, write: Callable[[Any], object]) -> object:
     """Write wherever a send would be written, which may be after a framework's own commit."""
-
-    def whole(connection: Connection) -> bool:
-        with sender.indivisibly(connection):
-            return write(connection)
-
     if tx is None and (defer := deferred.deferral(runtime)):
-        defer(partial(sender.in_transaction, runtime.store, None, whole))
+        defer(partial(write, None))
         return True
-    return sender.in_transaction(runtime.store, adapters.driver_connection(tx), whole)
+    return write(adapters.driver_connection(tx))

@@ -51,6 +51,9 @@ class Carrier(Protocol):
     def check_provisioned(self, name: str) -> None:
         """Raise if it is certain that a send to this queue would have nowhere to go."""
 
+    def has_unrelayed(self) -> bool:
+        """Tell whether the outbox holds a send."""
+
     def unsubscribe(self, subscription: str) -> None:
         """Remove a subscription that is still declared, with the messages that it holds."""
 

@@ -1,11 +1,24 @@
 """All that monitoring reads: what the queues hold, who serves them, and what was done lately."""
 
+from functools import cached_property
 from typing import Any
 
 from ferryq.model.claims import Head
+from ferryq.model.groups import GroupCounts
+from ferryq.model.rows import Stored
 from ferryq.model.stats import Stats
-from ferryq.storage import counting, history, sampling, schedules, totals, workers
-from ferryq.storage.carrier import Carrier
+from ferryq.storage import (
+    browsing,
+    counting,
+    groups,
+    history,
+    limits,
+    sampling,
+    schedules,
+    totals,
+    workers,
+)
+from ferryq.storage.access import Access
 from ferryq.storage.connection import Connection, Kinds
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.evidence import Evidence
@@ -15,11 +28,13 @@ from ferryq.storage.messages import message_table
 class Monitor:
     """Reads on one connection, and changes nothing."""
 
-    def __init__(
-        self, connection: Connection, declarations: Declarations, carrier: Carrier | None
-    ) -> None:
-        self._connection, self._carrier = connection, carrier
-        self.declarations = declarations
+    def __init__(self, connection: Connection, access: Access) -> None:
+        self._connection, self._catalog, self._carrier = connection, access.catalog, access.carrier
+
+    @cached_property
+    def declarations(self) -> Declarations:
+        """What all processes have declared."""
+        return self._catalog.current(self._connection)
 
     def now(self) -> float:
         """Give the time on the database's clock."""
@@ -49,6 +64,32 @@ class Monitor:
     def heads(self, queue: str, kinds: Kinds) -> list[Head]:
         """Give the first ready message of each priority that is stored in the database."""
         return message_table(self._connection).heads(queue, kinds, 1)
+
+    def find(self, queues: list[str], id: str) -> list[tuple[str, Stored]]:
+        """Give the rows that hold an id, with their queues. Within a queue the latest is first."""
+        return [
+            (queue, row)
+            for queue in browsing.may_hold(self._connection, queues, id)
+            for row in reversed(browsing.find(self._connection, queue, id))
+        ]
+
+    def group_counts(self, id: str) -> GroupCounts:
+        """Count a group's members."""
+        return groups.counts(self._connection, id)
+
+    def open_groups(self, limit: int) -> list[GroupCounts]:
+        """Count the members of the groups that have some pending, the oldest group first."""
+        return groups.unfinished(self._connection, limit)
+
+    def limits_reached(self, queues: list[str], most: int) -> list[tuple[str, limits.Reached]]:
+        """Give each queue's limits that allow no more, with up to `most` of its tenants'."""
+        declared = limits.declared(self._connection)
+        return [
+            (queue, reached)
+            for queue in queues
+            if queue in declared
+            for reached in limits.reached(self._connection, queue, declared[queue], most)
+        ]
 
     def overdue_schedules(self, queues: list[str]) -> dict[str, schedules.Overdue]:
         """Give the schedule that has been due for longest, in each of the queues that has one."""

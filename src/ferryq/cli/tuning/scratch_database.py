@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from ferryq.app import App
-from ferryq.brokers import outbox
 from ferryq.cli.scratch import scratch_queue, unique_name
 from ferryq.errors import ConfigError
 from ferryq.queue import Queue
 from ferryq.storage import open_database
 from ferryq.storage.database import Database
 from ferryq.storage.database_store import DatabaseStore
-from ferryq.storage.store import Store
 
 
 class ScratchDatabase:
@@ -30,8 +28,11 @@ class ScratchDatabase:
         store = app.runtime.open_store(scratch)
         self._app.runtime.swap(store)
         app.runtime.swap(DatabaseStore(store.database) if store.carrier else store)
-        if store.carrier:
-            _check_outbox_is_empty(store)
+        if store.carrier and store.carrier.has_unrelayed():
+            raise ConfigError(
+                "the scratch database holds sends that a worker would relay to the real broker; "
+                "copy only the schema, or drop its ferryq_ tables"
+            )
 
     @contextmanager
     def queue(self) -> Iterator[Queue]:
@@ -53,15 +54,6 @@ class ScratchDatabase:
                 except Exception as error:
                     cause = str(error).partition("\n")[0]
                     raise ConfigError(f"--reset {statement!r:.60} failed: {cause}") from None
-
-
-def _check_outbox_is_empty(store: Store) -> None:
-    with store.reading() as connection:
-        if not outbox.is_empty(connection):
-            raise ConfigError(
-                "the scratch database holds sends that a worker would relay to the real broker; "
-                "copy only the schema, or drop its ferryq_ tables"
-            )
 
 
 def _check_separate(own: Database, scratch: Database) -> None:

@@ -8,6 +8,7 @@ copy that is parked in the database.
 import threading
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from ferryq import App, Queue
 from ferryq.brokers import packing, parking
@@ -96,9 +97,7 @@ def _host_for(store: Store, deliveries: list[Delivery]) -> Host:
 
 def _drain(own: Store, plan: WorkerPlan, host: Host, time_limit: Duration) -> Report:
     own.declarations()  # This stores what the app has declared, which the worker then reads.
-    store = DatabaseStore(own.database)
-    store.carrier = BrokerCarrier(store, host)
-    worker = Worker(plan, store)
+    worker = Worker(plan, DatabaseStore(own.database, partial(BrokerCarrier, broker=host)))
     deadline = threading.Timer(seconds(time_limit, "time_limit"), worker.stop)
     deadline.start()
     try:
@@ -111,5 +110,5 @@ def _park(queue: Queue, deliveries: list[Delivery]) -> None:
     store, name = queue.app.store, queue.name
     declarations = store.declarations()
     rows = [packing.row_of(declarations, name, each.envelope) for each in deliveries]
-    with store.writing() as connection:
+    with store.database.transaction() as connection:
         parking.park(connection, name, rows, declarations[name].receipt_window)

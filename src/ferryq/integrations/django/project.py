@@ -71,9 +71,8 @@ class ProjectRuntime(Runtime):
         if override:
             scratch.move_to(open_database(override).location)
             self._opened_name = _current_name()
-        store = DatabaseStore(open_database(_location(), self.connection_options()))
-        store.ambient = _open_transaction
-        return store
+        database = open_database(_location(), self.connection_options())
+        return DatabaseStore(database, ambient=_open_transaction)
 
     @contextmanager
     def test_store(self) -> Iterator[Store]:
@@ -83,11 +82,11 @@ class ProjectRuntime(Runtime):
                 "or pytest-django's transactional_db, before this"
             )
         own = self.store
-        own.erase(None)  # Django's flush between tests knows only the tables of models.
+        own.erase()  # Django's flush between tests knows only the tables of models.
         try:
             yield self.open_store(None)
         finally:
-            own.erase(None)
+            own.erase()
 
     def before_planning(self) -> None:
         if _open_transaction():

@@ -6,18 +6,16 @@ from functools import lru_cache
 from itertools import repeat, starmap
 from typing import Any
 
-import msgspec
-
 from ferryq.errors import StorageError, Unavailable
 from ferryq.model.claims import Head
 from ferryq.model.rows import Row
 from ferryq.storage.claim import ClaimRequest
 from ferryq.storage.connection import Kinds
 from ferryq.storage.notifications import Notification
+from ferryq.storage.postgres import claims
 from ferryq.storage.postgres.connection import PostgresConnection
 from ferryq.storage.queries import query
 
-OUTDATED = "FQ001"
 TYPES = {
     "sent_at": "float8",
     "ready_at": "float8",
@@ -117,13 +115,7 @@ class Messages:
         return list(starmap(Head, rows))
 
     def claim(self, claim: ClaimRequest) -> list[Row] | None:
-        params = vars(claim) | {"takes": msgspec.json.encode(claim.takes).decode()}
-        try:
-            return list(starmap(Row, self.connection.fetch("messages.claim", **params)))
-        except StorageError as error:
-            if getattr(error.__cause__, "sqlstate", None) == OUTDATED:
-                return None
-            raise
+        return claims.claim(self.connection, claim)
 
     def acknowledge(self, seqs: list[int], claims: Collection[int]) -> int:
         return int(self.connection.fetch_value("messages.acknowledge", seqs=seqs, claims=[*claims]))
