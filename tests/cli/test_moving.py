@@ -28,20 +28,25 @@ def old(app_on, tmp_path):
     return app_on(str(tmp_path / "old.db"))
 
 
+def on_its_database(app):
+    """Gives an app that declares nothing, as a command's does."""
+    return ferryq.App(app.store.database.location)
+
+
 @pytest.fixture
 def exported(tmp_path):
     """Exports an app's queues, and gives the file."""
 
     def run(app, *queues):
         path = tmp_path / f"export-{len(list(tmp_path.iterdir()))}.jsonl"
-        export(list(queues), str(path), database=app.store.database.location)
+        export(on_its_database(app), list(queues), str(path))
         return path
 
     return run
 
 
 def load(path, app, **options):
-    import_(str(path), database=app.store.database.location, **options)
+    import_(on_its_database(app), str(path), **options)
 
 
 def fill(app):
@@ -209,12 +214,12 @@ def test_an_export_overwrites_no_file(old):
     old.queue("orders").send(1)
     path = old.store.database.location
     with pytest.raises(ferryq.ConfigError, match="exists"):
-        export(None, path, database=path)
+        export(old, None, path)
 
 
 def test_a_broker_is_refused_by_name(old):
     with pytest.raises(ferryq.ConfigError, match=r"export works only .* a broker is set"):
-        export(None, "-", database=old.store.database.location, broker="amqp://127.0.0.1:1")
+        export(ferryq.App(old.store.database.location, broker="amqp://127.0.0.1:1"))
 
 
 def test_the_commands_work_through_a_pipe(cli, old):

@@ -72,6 +72,7 @@ def test_dead_letters_are_grouped_paged_and_changed_by_a_filter(command, app):
     assert [letter["body"] for letter in rest] == ["x1"]
 
     largest, _ = command.json("dead", "causes", "orders", "--since", "1h")
+    assert command.json("dead", "causes", "orders", "--cause", largest["cause"]) == [largest]
     orders.send("x4", kind="sum")
     app.drain()
     shown = ["--cause", largest["cause"], "--kind", "sum", "--until", largest["last"]]

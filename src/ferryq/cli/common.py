@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from ferryq.app import App
+from ferryq.cli.commands import Depends
 from ferryq.errors import ConfigError, FerryqError
 from ferryq.insight import queue_names
 from ferryq.model.settings import unknown
@@ -39,18 +40,6 @@ BrokerOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-FormatOption = Annotated[
-    str | None,
-    typer.Option(
-        "--format",
-        metavar="jsonl|json|csv|tsv",
-        help="By default the file's extension or content tells.",
-    ),
-]
-EncodingOption = Annotated[
-    str,
-    typer.Option(metavar="NAME", show_default=False, help="If not UTF-8, as in cp1252 or utf-16."),
-]
 QueueArgument = Annotated[
     str, typer.Argument(metavar="QUEUE", help="A queue, a topic, or topic/subscription.")
 ]
@@ -59,27 +48,35 @@ AppArgument = Annotated[
 ]
 
 
-def open_app(
-    database: str | None,
-    config: Path | None = None,
-    broker: str | None = None,
-    *,
-    create: bool = False,
+def create_app(
+    database: DatabaseOption = None, config: ConfigOption = None, broker: BrokerOption = None
 ) -> App:
-    """Open an app without handlers.
+    """Open an app without handlers, which sets up its database if need be."""
+    return App(_given(database), config=config, broker=broker)
 
-    Unless `create` is set, it makes no file or table, migrates nothing, and stores none of the
-    settings file's queue options, which may be meant for another database.
+
+CreatedApp = Annotated[App, Depends(create_app)]
+
+
+def open_app(app: CreatedApp) -> App:
+    """Keep an app from making any file or table, or migrating.
+
+    Nor does it store the settings file's queue options, which may be meant for another database.
     """
-    app = App(_given(database), config=config, broker=broker)
-    app.runtime.sets_up = create
+    app.runtime.sets_up = False
     return app
 
 
+ExistingApp = Annotated[App, Depends(open_app)]
+
+
 def load_app(
-    target: str, database: str | None = None, config: Path | None = None, broker: str | None = None
+    target: AppArgument,
+    database: DatabaseOption = None,
+    config: ConfigOption = None,
+    broker: BrokerOption = None,
 ) -> App:
-    """The user's own app, from `module:name`, looked for in the current directory first."""
+    """Import the user's own app from `module:name`, looking in the current directory first."""
     broker_flag = broker if broker != os.environ.get("FERRYQ_BROKER") else None
     # Set before the import, as a module may use its app or change directory straight away.
     location = (given := _given(database)) and open_database(given).location
@@ -94,6 +91,9 @@ def load_app(
     if location and location != app.store.database.location:
         raise _overruled(target, "database", f"database, {app.store.database.label}")
     return app
+
+
+UsersApp = Annotated[App, Depends(load_app)]
 
 
 def _overruled(target: str, flag: str, own: str) -> ConfigError:
@@ -141,7 +141,7 @@ def _import_problem(module: str, error: BaseException) -> str:
     return f"cannot import {module}: {cause}"
 
 
-def existing_queue(app: App, name: str) -> Queue:
+def existing_queue(app: ExistingApp, name: QueueArgument) -> Queue:
     """Give a queue that the database knows, or a topic, whose messages are its dead letters."""
     names = queue_names(app)
     if not names:
@@ -151,3 +151,6 @@ def existing_queue(app: App, name: str) -> Queue:
     if name not in names:
         raise unknown("queue", name, names[:1000])
     return app.queue(name)
+
+
+ExistingQueue = Annotated[Queue, Depends(existing_queue)]

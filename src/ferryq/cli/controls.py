@@ -4,14 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ferryq.cli.common import (
-    BrokerOption,
-    ConfigOption,
-    DatabaseOption,
-    QueueArgument,
-    existing_queue,
-    open_app,
-)
+from ferryq.cli.common import ExistingQueue
 from ferryq.cli.terminal import say
 from ferryq.model.priority import describe
 from ferryq.queue import Queue
@@ -22,33 +15,19 @@ PriorityOption = Annotated[
 ]
 
 
-def pause(
-    queue: QueueArgument,
-    priority: PriorityOption = None,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
-) -> None:
+def pause(queue: ExistingQueue, priority: PriorityOption = None) -> None:
     """Stop every worker from starting a queue's messages.
 
     Sends are still accepted, and handlers that are running finish.
     """
-    found = existing_queue(open_app(database, config, broker), queue)
-    found.pause(priority)
-    _show_pause(found)
+    queue.pause(priority)
+    _show_pause(queue)
 
 
-def resume(
-    queue: QueueArgument,
-    priority: PriorityOption = None,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
-) -> None:
+def resume(queue: ExistingQueue, priority: PriorityOption = None) -> None:
     """Let workers start a paused queue's messages again."""
-    found = existing_queue(open_app(database, config, broker), queue)
-    found.resume(priority)
-    _show_pause(found)
+    queue.resume(priority)
+    _show_pause(queue)
 
 
 def _show_pause(queue: Queue) -> None:

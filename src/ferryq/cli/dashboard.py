@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from ferryq.cli.common import BrokerOption, ConfigOption, DatabaseOption, open_app
+from ferryq.cli.common import ExistingApp
 from ferryq.errors import ConfigError
 
 
 def dashboard(
+    app: ExistingApp,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8765,
     host: Annotated[
         str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
@@ -26,15 +27,11 @@ def dashboard(
         list[str] | None,
         typer.Option(metavar="NAME", help="A name that browsers reach it by. May be repeated."),
     ] = None,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
 ) -> None:
     """Serve charts, messages and dead letters to a browser."""
     from ferryq.dashboard import Token, access, create, serving
 
     auth = access.from_this_machine if token is None else Token(token)
-    app = open_app(database, config, broker)
     app.store.declarations()  # An unusable database is best reported here.
     listener = listen(host, port, loopback_only=token is None)
     name = f"[{host}]" if ":" in host else host

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import typer
 
 from ferryq import App, ConfigError, FerryqError, Message, Outgoing, Queue
-from ferryq.cli.common import JsonOption, open_app
+from ferryq.cli.common import JsonOption, create_app
 from ferryq.cli.dashboard import listen
 from ferryq.cli.live_demo import live_traffic
 from ferryq.cli.scratch import (
@@ -203,7 +203,7 @@ def _shop(database: str | None) -> Iterator[Shop]:
     with ExitStack() as stack:
         if database is None:
             database = f"{stack.enter_context(TemporaryDirectory(prefix='ferryq-'))}/demo.db"
-        app = stack.enter_context(closing(open_app(database, Path(os.devnull), create=True)))
+        app = stack.enter_context(closing(create_app(database, Path(os.devnull))))
         ledger = unique_name("demo")
         with app.transaction() as tx:
             tx.execute(f"create table {ledger} (number integer, cents integer)")

@@ -21,9 +21,11 @@ LimitOption = Annotated[
 ]
 
 
-def as_data(letter: Letter) -> dict[str, Any]:
-    """Return a message for `--json`, marking a raw body, which becomes base64 there."""
-    return vars(letter) | {"body_encoding": "base64" if isinstance(letter.body, bytes) else "json"}
+def as_data(letter: Letter | JobStatus) -> dict[str, Any]:
+    """Return a message for `--json`, marking each raw value, which becomes base64 there."""
+    data = vars(letter) | ({"body_encoding": "json"} if isinstance(letter, Letter) else {})
+    raw = [name for name in JSON_FIELDS if isinstance(data.get(name), bytes)]
+    return data | {f"{name}_encoding": "base64" for name in raw}
 
 
 def print_letters(letters: list[Letter]) -> None:

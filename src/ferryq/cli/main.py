@@ -7,31 +7,32 @@ import sys
 from collections.abc import Iterable
 from importlib import import_module
 from keyword import iskeyword
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from ferryq.cli.commands import group
 from ferryq.cli.exits import discard_output, leave
 from ferryq.cli.terminal import complain, explain
 
-# Each is a function of its own name, or a Typer of subcommands, in this module of the package.
+# Each is a function of its own name, or a group of subcommands, in this module of the package.
 COMMANDS = {
     "demo": "demo",
     "send": "send",
     "worker": "worker",
     "stats": "stats",
-    "peek": "peek",
-    "find": "find",
-    "job": "jobs",
-    "cancel": "jobs",
+    "peek": "messages",
+    "find": "messages",
+    "job": "messages",
+    "cancel": "messages",
     "dead": "dead",
     "pause": "controls",
     "resume": "controls",
     "subscriptions": "subscriptions",
     "export": "moving",
     "import": "moving",
-    "migrate": "migrate",
-    "provision": "provision",
+    "migrate": "preparing",
+    "provision": "preparing",
     "top": "top",
     "dashboard": "dashboard",
     "tune": "tune",
@@ -82,21 +83,19 @@ def _run(arguments: list[str]) -> int:
 
 
 def _program(names: Iterable[str]) -> typer.Typer:
-    program = typer.Typer(
+    return group(
+        {name: _imported(name) for name in names},
+        callback=_ferryq,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    program.callback()(_ferryq)
-    for name in names:
-        module = import_module(f"ferryq.cli.{COMMANDS[name]}")
-        command = getattr(module, f"{name}_" if iskeyword(name) else name)
-        if isinstance(command, typer.Typer):
-            program.add_typer(command, name=name)
-        else:
-            program.command(name)(command)
-    return program
+
+
+def _imported(name: str) -> Any:
+    module = import_module(f"ferryq.cli.{COMMANDS[name]}")
+    return getattr(module, f"{name}_" if iskeyword(name) else name)
 
 
 def _show_version(wanted: bool) -> None:

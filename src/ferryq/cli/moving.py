@@ -3,21 +3,15 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Annotated
 
 import typer
 
 from ferryq.app import App
-from ferryq.cli.common import (
-    BrokerOption,
-    ConfigOption,
-    DatabaseOption,
-    JsonOption,
-    existing_queue,
-    open_app,
-)
+from ferryq.cli.common import CreatedApp, ExistingApp, JsonOption, existing_queue
+from ferryq.cli.files import STANDARD, opened
 from ferryq.cli.records.exports import read_export
 from ferryq.cli.terminal import complain, print_json, say
 from ferryq.errors import ConfigError
@@ -26,10 +20,9 @@ from ferryq.model import exports
 from ferryq.monitoring.wording import counted
 from ferryq.storage import dead_reports
 
-STANDARD = "-"
-
 
 def export(
+    app: ExistingApp,
     queues: Annotated[
         list[str] | None,
         typer.Argument(metavar="[QUEUE]...", help="Queues or topics. By default, all of them."),
@@ -44,15 +37,13 @@ def export(
             help="A new file, compressed if it ends in .gz. By default, standard output.",
         ),
     ] = STANDARD,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
 ) -> None:
     """Write out queues whole, for `ferryq import`: messages, dead letters and schedules.
 
     It removes nothing. Stop senders and workers first.
     """
-    app = _without_broker(open_app(database, config, broker), "export")
+    if app.store.carrier:
+        raise _needs_database("export", "a broker is set")
     names = _with_dependants(app, queues) if queues else queue_names(app)
     declarations = app.store.declarations()
     if carried := [name for name in names if declarations[name].provisioned]:
@@ -73,6 +64,7 @@ def export(
 
 
 def import_(
+    app: CreatedApp,
     file: Annotated[
         str,
         typer.Argument(
@@ -84,17 +76,15 @@ def import_(
     again: Annotated[
         bool, typer.Option("--again", help="Even if this database has imported it before.")
     ] = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Store all that an export holds, or nothing. Ids, delays and attempts stay as they were."""
     if file == STANDARD and sys.stdin.isatty():
         raise ConfigError("name the file to import, or pipe `ferryq export` into this command")
-    store = _without_broker(open_app(database, config, broker, create=True), "import").store
-    with nullcontext(sys.stdin.buffer) if file == STANDARD else open(file, "rb") as stream:
-        start, records = read_export(stream, "standard input" if file == STANDARD else file)
+    if (store := app.store).carrier:
+        raise _needs_database("import", "a broker is set")
+    with opened(file) as (stream, name):
+        start, records = read_export(stream, name)
         with store.importing() as importing:
             if not (importing.is_first_of(start) or again):
                 raise ConfigError(
@@ -109,12 +99,6 @@ def import_(
     say(f"Imported {_summary(counts)}.")
     if counts["skipped"]:
         say(f"Skipped {counted(counts['skipped'], 'message')} that the database already had.")
-
-
-def _without_broker(app: App, command: str) -> App:
-    if app.store.carrier:
-        raise _needs_database(command, "a broker is set")
-    return app
 
 
 def _needs_database(command: str, problem: str) -> ConfigError:

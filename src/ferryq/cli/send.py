@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from os import fstat
 from os.path import isfile
 from typing import Annotated, Any, BinaryIO
@@ -10,22 +10,12 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 import typer
 
-from ferryq.cli.common import (
-    BrokerOption,
-    ConfigOption,
-    DatabaseOption,
-    EncodingOption,
-    FormatOption,
-    JsonOption,
-    QueueArgument,
-    open_app,
-)
+from ferryq.cli.common import CreatedApp, JsonOption, QueueArgument
 from ferryq.cli.exits import discard_output
-from ferryq.cli.records import read_records
+from ferryq.cli.files import STANDARD, PropertyFieldOption, Reader, opened
 from ferryq.cli.records.formats import FORMATS, extension
 from ferryq.cli.records.outgoing import Messages
 from ferryq.cli.records.text import Records
-from ferryq.cli.table_flags import HeaderLineOption, KeepRowsOption, SkipLinesOption, table_options
 from ferryq.cli.terminal import complain, console, print_json, say
 from ferryq.errors import ConfigError, FerryqError
 from ferryq.model.outgoing import Outgoing, RefusedItem, SendOptions, drafted, with_options
@@ -36,7 +26,6 @@ from ferryq.queue import Queue
 from ferryq.runtime.sending import Sent
 from ferryq.storage import routing
 
-STANDARD_INPUT = "-"
 PROGRESS_EVERY = 256
 
 
@@ -45,16 +34,13 @@ def _field(what: str) -> Any:
 
 
 def send(
+    app: CreatedApp,
+    read: Reader,
     queue: QueueArgument,
     file: Annotated[
         str | None,
         typer.Argument(metavar="FILE", help="The records; by default -, standard input."),
     ] = None,
-    format: FormatOption = None,
-    encoding: EncodingOption = "utf-8",
-    header_line: HeaderLineOption = None,
-    skip_lines: SkipLinesOption = None,
-    keep_rows: KeepRowsOption = False,
     priority: Annotated[
         str | None,
         typer.Option(metavar="P", help="low, normal, high, or -100 to 100, for every record."),
@@ -73,16 +59,10 @@ def send(
         list[str] | None,
         typer.Option("--property", metavar="KEY=VALUE", help="For rules and filters. Repeatable."),
     ] = None,
-    property_field: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A field to copy to the properties. Repeatable."),
-    ] = None,
+    property_field: PropertyFieldOption = None,
     id_field: Annotated[str | None, _field("id, by which duplicates are dropped")] = None,
     tenant_field: Annotated[str | None, _field("tenant")] = None,
     order_key_field: Annotated[str | None, _field("order key")] = None,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Send the records of a JSON Lines, JSON, CSV or TSV file.
@@ -90,7 +70,7 @@ def send(
     Each record becomes one message. If any is bad, its line is named and nothing is sent.
     """
     file = _file_to_read(queue, file)
-    destination = open_app(database, config, broker, create=True).queue(queue)
+    destination = app.queue(queue)
     _refuse_mistyped(destination)
     shared = dict(map(_property, properties or ()))
     named = {
@@ -100,12 +80,10 @@ def send(
         "order_key": order_key_field,
     }
     fields = {option: field for option, field in named.items() if field is not None}
-    table = table_options(header_line, skip_lines, keep_rows)
-    name = "standard input" if file == STANDARD_INPUT else file
     options = SendOptions(priority=priority, kind=kind, properties=shared, delay=delay, ttl=ttl)
     unmatched = _Unmatched(destination, options)
-    with _opened(file) as stream:
-        records = read_records(stream, name=name, format=format, encoding=encoding, table=table)
+    with opened(file) as (stream, name):
+        records = read(stream, name=name)
         with _progress(records, stream) if sys.stderr.isatty() else nullcontext(records) as shown:
             messages = Messages(shown, name, fields, property_field or (), shared)
             try:
@@ -180,7 +158,7 @@ def _file_to_read(queue: str, file: str | None) -> str:
         raise ConfigError(
             f"{queue} is a file; name its queue first, as in `ferryq send QUEUE {queue}`"
         )
-    return STANDARD_INPUT if file is None else file
+    return STANDARD if file is None else file
 
 
 def _refuse_mistyped(queue: Queue) -> None:
@@ -203,10 +181,6 @@ def _property(written: str) -> tuple[str, Any]:
     with suppress(ValueError):
         return key, msgspec.json.decode(value, type=int | float | bool | str)
     return key, value
-
-
-def _opened(file: str) -> AbstractContextManager[BinaryIO]:
-    return nullcontext(sys.stdin.buffer) if file == STANDARD_INPUT else open(file, "rb")
 
 
 @contextmanager

@@ -6,14 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ferryq.app import App
-from ferryq.cli.common import (
-    BrokerOption,
-    ConfigOption,
-    DatabaseOption,
-    JsonOption,
-    existing_queue,
-    open_app,
-)
+from ferryq.cli.common import ExistingApp, JsonOption, existing_queue
 from ferryq.cli.terminal import print_json, print_table, say
 from ferryq.insight import Overview, QueueView, queue_names
 from ferryq.model.priority import describe
@@ -24,16 +17,13 @@ from ferryq.monitoring.present import overview_of
 
 
 def stats(
+    app: ExistingApp,
     queue: Annotated[
         str | None, typer.Argument(metavar="QUEUE", help="By default, every queue.")
     ] = None,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Count messages by priority, and show what is paused, blocked or in trouble."""
-    app = open_app(database, config, broker)
     found, overview = read_within(app, partial(_read, app, queue))
     if as_json:
         data = {view.name: _data(found[view.name], view) for view in overview.queues}

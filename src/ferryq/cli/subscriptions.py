@@ -6,30 +6,25 @@ from typing import Annotated
 import typer
 
 from ferryq.app import App
-from ferryq.cli.common import BrokerOption, ConfigOption, DatabaseOption, JsonOption, open_app
+from ferryq.cli.commands import group
+from ferryq.cli.common import CreatedApp, ExistingApp, JsonOption
 from ferryq.cli.terminal import print_json, print_table, say
 from ferryq.errors import ConfigError
 from ferryq.model.settings import unknown
 from ferryq.monitoring.wording import counted
 from ferryq.topic import Filter, Topic
 
-subscriptions = typer.Typer(help="List, set or remove the subscriptions of topics.")
-
 TopicArgument = Annotated[str, typer.Argument(metavar="TOPIC")]
 
 
-@subscriptions.command("list")
 def list_subscriptions(
+    app: ExistingApp,
     topic: Annotated[
         str | None, typer.Argument(metavar="TOPIC", help="By default, every topic.")
     ] = None,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List subscriptions with their filters."""
-    app = open_app(database, config, broker)
     topics = map(app.topic, _topic_names(app)) if topic is None else [_existing_topic(app, topic)]
     found = [
         {"topic": each.name, "name": name, "filter": filter}
@@ -45,8 +40,8 @@ def list_subscriptions(
         say("There are no subscriptions. Add one with `ferryq subscriptions set TOPIC NAME`.")
 
 
-@subscriptions.command("set")
 def set_subscription(
+    app: CreatedApp,
     topic: TopicArgument,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The subscription's name.")],
     filter: Annotated[
@@ -58,18 +53,15 @@ def set_subscription(
             "Without it a stored filter stays, and a new subscription takes every message.",
         ),
     ] = None,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
 ) -> None:
     """Add a subscription, or change its filter. The next send follows it."""
-    found = open_app(database, config, broker, create=True).topic(topic)
+    found = app.topic(topic)
     queue = found.subscription(name, _parsed(filter))
     say(f"{queue.name} takes: {_describe(found.subscriptions()[name])}")
 
 
-@subscriptions.command()
 def remove(
+    app: ExistingApp,
     topic: TopicArgument,
     name: Annotated[
         str | None,
@@ -78,12 +70,9 @@ def remove(
     discard: Annotated[
         bool, typer.Option("--discard", help="Also if it holds messages, which are deleted.")
     ] = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
 ) -> None:
     """Remove a subscription, or a topic."""
-    found = _existing_topic(open_app(database, config, broker), topic)
+    found = _existing_topic(app, topic)
     if name is None:
         found.remove()
         say(f"Removed the topic {topic}.")
@@ -98,6 +87,12 @@ def remove(
         )
     found.unsubscribe(name)
     say(f"Removed {queue.name}.")
+
+
+subscriptions = group(
+    {"list": list_subscriptions, "set": set_subscription, "remove": remove},
+    help="List, set or remove the subscriptions of topics.",
+)
 
 
 def _topic_names(app: App) -> list[str]:

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ferryq import insight
-from ferryq.cli.common import BrokerOption, ConfigOption, DatabaseOption, JsonOption, open_app
+from ferryq.cli.common import ExistingApp, JsonOption
 from ferryq.cli.terminal import console, plain, print_json
 from ferryq.errors import StorageError
 from ferryq.insight import Overview, PriorityView, QueueView, Status
@@ -53,17 +53,15 @@ COLUMNS = {
 
 
 def top(
+    app: ExistingApp,
     once: Annotated[bool, typer.Option("--once", help="Print one view, and exit.")] = False,
-    json: JsonOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Watch queues, targets and workers live."""
-    app, screen = open_app(database, config, broker), console()
+    screen = console()
     read = partial(read_within, app, partial(insight.overview, app))
     overview = read()
-    if json:
+    if as_json:
         print_json(overview)
     elif not screen.is_terminal:
         screen.width = 1000

@@ -11,20 +11,10 @@ from typing import Annotated
 
 import typer
 
-from ferryq.cli.common import (
-    AppArgument,
-    BrokerOption,
-    ConfigOption,
-    DatabaseOption,
-    EncodingOption,
-    FormatOption,
-    JsonOption,
-    load_app,
-)
-from ferryq.cli.records import read_records
+from ferryq.cli.common import JsonOption, UsersApp
+from ferryq.cli.files import PropertyFieldOption, Reader
 from ferryq.cli.records.outgoing import Messages
 from ferryq.cli.scratch import clean_up_on_sigterm, hide_failed_messages
-from ferryq.cli.table_flags import HeaderLineOption, KeepRowsOption, SkipLinesOption, table_options
 from ferryq.cli.terminal import complain, console, print_json, print_table, say
 from ferryq.cli.tuning import plots
 from ferryq.cli.tuning.scratch_database import ScratchDatabase
@@ -42,7 +32,7 @@ COLUMNS = ["batch", "concurrency", "messages/s", "per commit", "commit ms", "red
 
 
 def tune(
-    target: AppArgument,
+    app: UsersApp,
     queue: Annotated[str, typer.Argument(metavar="QUEUE", help="It needs a transacted handler.")],
     sample: Annotated[
         Path, typer.Option(metavar="FILE", help="Typical records, as `ferryq send` reads them.")
@@ -51,6 +41,7 @@ def tune(
         str,
         typer.Option(metavar="PATH|URL", help="A database with a copy of the app's schema."),
     ],
+    read: Reader,
     reset: Annotated[
         list[str] | None,
         typer.Option(metavar="SQL", help="Run in the scratch database before each round."),
@@ -58,10 +49,7 @@ def tune(
     kind: Annotated[
         str | None, typer.Option(metavar="NAME", help="The kind of the sample's messages.")
     ] = None,
-    property_field: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A field to copy to the properties. Repeatable."),
-    ] = None,
+    property_field: PropertyFieldOption = None,
     tenant_field: Annotated[
         str | None, typer.Option(metavar="NAME", help="The field that holds the tenant.")
     ] = None,
@@ -79,14 +67,6 @@ def tune(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also draw the results as SVG.")
     ] = None,
-    format: FormatOption = None,
-    encoding: EncodingOption = "utf-8",
-    header_line: HeaderLineOption = None,
-    skip_lines: SkipLinesOption = None,
-    keep_rows: KeepRowsOption = False,
-    database: DatabaseOption = None,
-    config: ConfigOption = None,
-    broker: BrokerOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Find the best batch size and concurrency for a queue.
@@ -96,18 +76,12 @@ def tune(
     """
     if plot and not plot.parent.is_dir():
         raise ConfigError(f"there is no directory {plot.parent} for the plot; create it first")
-    app = load_app(target, database, config, broker)
     plan = worker_plan(app.runtime)
     handler = _transacted(plan, queue, kind)
-    table = table_options(header_line, skip_lines, keep_rows)
     with sample.open("rb") as stream:
-        records = read_records(
-            stream, name=str(sample), format=format, encoding=encoding, table=table
-        )
+        records = islice(read(stream, name=str(sample)), messages)
         fields = {"tenant": tenant_field} if tenant_field else {}
-        items = [
-            *Messages(islice(records, messages), str(sample), fields, property_field or (), {})
-        ]
+        items = list(Messages(records, str(sample), fields, property_field or (), {}))
     if not items:
         raise ConfigError(f"{sample} holds no records; give a few thousand typical ones")
     single_writer = app.store.database.single_writer
