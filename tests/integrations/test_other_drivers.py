@@ -213,6 +213,26 @@ def test_a_send_that_waits_for_a_lock_can_be_cancelled(app, database, sql, trans
     assert [letter.body for letter in orders.peek()] == ["first"]
 
 
+def test_a_send_is_stopped_even_if_its_cancellation_is_repeated(app, database, sql):
+    """An AnyIO cancel scope, as in Starlette, cancels its task again until that has ended."""
+    orders = app.queue("orders")
+
+    async def repeat():
+        async with on_psycopg2(database) as tx:
+            await orders.asend("repeat", tx=tx, id="tea")
+
+    async def send():
+        async with on_psycopg2(database) as tx, asyncio.timeout(10):
+            await orders.asend("first", tx=tx, id="tea")
+            waiting = asyncio.create_task(repeat())
+            await until_a_lock_is_awaited(sql)
+            while waiting.cancel():
+                await asyncio.sleep(0.01)
+        assert waiting.cancelled()
+
+    asyncio.run(send())
+
+
 def test_sends_on_one_asyncpg_connection_take_turns(app, database):
     orders = app.queue("orders")
 

@@ -1,20 +1,14 @@
 """From whatever a sender passes as `tx` to a blocking connection that the store can write on."""
 
-import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import copy_context
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from ferryq.errors import ConfigError
 from ferryq.middleware import adapter_module
 from ferryq.storage.connection import innermost
-
-if TYPE_CHECKING:
-    from asyncio import Future
-    from concurrent.futures import Executor
+from ferryq.worker.executors import on_loops_thread, on_transactions_thread, run_to_end
 
 T = TypeVar("T")
 
@@ -52,41 +46,9 @@ async def seen_through(
 
     If it does not end soon, `interrupt` is called on another thread to stop its statement.
     """
-    import asyncio
-
-    loop, threads = asyncio.get_running_loop(), None if tx is None else _threads(os.getpid())
-    writing = loop.run_in_executor(threads, copy_context().run, write, tx)
-    try:
-        return await asyncio.shield(writing)
-    finally:
-        if not writing.done():
-            await _end_of(writing, INTERRUPT_AFTER)
-        while not writing.done():
-            if interrupt:
-                await _end_of(loop.run_in_executor(threads, interrupt))
-            await _end_of(writing, INTERRUPT_AFTER)
-
-
-async def _end_of(future: "Future[Any]", timeout: float | None = None) -> None:
-    """Wait through further cancellations for a future whose outcome is no longer wanted."""
-    import asyncio
-
-    future.add_done_callback(lambda done: done.exception())
-    while True:
-        with suppress(asyncio.CancelledError):
-            await asyncio.wait([future], timeout=timeout)
-            return
-
-
-@cache
-def _threads(pid: int) -> "Executor":
-    """Give a thread to each transaction that is sending.
-
-    With any limit, those that wait for a lock could take every thread from the one that holds it.
-    """
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(sys.maxsize, "ferryq-joining")
+    on_thread = on_loops_thread if tx is None else on_transactions_thread
+    job = partial(copy_context().run, write, tx)
+    return await run_to_end(on_thread, job, interrupt, INTERRUPT_AFTER)
 
 
 def needs_await(tx: Any) -> ConfigError:

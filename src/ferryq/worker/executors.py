@@ -2,18 +2,23 @@
 
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, suppress
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-    from concurrent.futures import Future
 
+T = TypeVar("T")
 Job = Callable[[], object]
+OnThread = Callable[[Job, Job], object]
 Jobs = SimpleQueue[tuple[Job, Job] | None]
+
+INTERRUPT_EVERY = 0.1
 
 left_behind = threading.Event()
 """Set once this process has given up on a handler that was still running."""
@@ -45,21 +50,14 @@ class Executors:
                 self._idle.append(jobs)
             finally:
                 then()
+            del order, job, then  # They may refer to a connection that its owner has dropped.
 
     async def off_loop(self, job: Job) -> None:
-        """Run a job on a thread. A cancellation waits for its end, as a commit cannot be left."""
+        """Run a job on a thread, and ignore a cancellation, as a commit cannot be left."""
         import asyncio
 
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-        def tell_loop() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(done.set)
-
-        self.on_thread(job, then=tell_loop)
-        while not done.is_set():
-            with suppress(asyncio.CancelledError):
-                await done.wait()
+        with suppress(asyncio.CancelledError):
+            await run_to_end(self.on_thread, job)
 
     def on_event_loop(self, job: Coroutine[Any, Any, None]) -> "Future[None]":
         import asyncio
@@ -72,7 +70,6 @@ class Executors:
     def holding(self, manager: AbstractAsyncContextManager[object]) -> Iterator[None]:
         """Keep an async context manager entered on the event loop, in one task, for a block."""
         import asyncio
-        from concurrent.futures import FIRST_COMPLETED, Future, wait
 
         entered: Future[None] = Future()
         released: Future[None] = Future()
@@ -96,6 +93,60 @@ class Executors:
         for jobs in self._threads:
             jobs.put(None)
         self._exits.close()
+
+
+async def run_to_end(
+    on_thread: OnThread, job: Callable[[], T], interrupt: Job | None = None, grace: float = 0
+) -> T:
+    """Call `job` on a thread. A cancellation waits for its end, so no connection is left busy.
+
+    If that takes longer than `grace`, `interrupt` is called on another thread to stop it.
+    """
+    import asyncio
+
+    loop, ended, outcome = asyncio.get_running_loop(), asyncio.Event(), Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def tell_loop() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(ended.set)
+
+    on_thread(run, tell_loop)
+    try:
+        await ended.wait()
+    except asyncio.CancelledError:
+        interrupt_at = monotonic() + grace
+        while not ended.is_set():
+            with suppress(asyncio.CancelledError, Exception):
+                if interrupt and not outcome.done() and monotonic() >= interrupt_at:
+                    interrupt_at = monotonic() + INTERRUPT_EVERY
+                    await run_to_end(on_thread, interrupt)
+                await asyncio.wait_for(ended.wait(), INTERRUPT_EVERY)
+        raise
+    return outcome.result()
+
+
+def on_loops_thread(job: Job, then: Job) -> None:
+    """Do as `Executors.on_thread` does, on the limited threads of the running event loop."""
+    import asyncio
+
+    asyncio.get_running_loop().run_in_executor(None, job).add_done_callback(lambda _: then())
+
+
+def on_transactions_thread(job: Job, then: Job) -> None:
+    """Do as `Executors.on_thread` does, for work in an open transaction.
+
+    With any limit, those that wait for a lock could take every thread from the one that holds it.
+    """
+    _transactions_threads[os.getpid()].on_thread(job, then)
+
+
+_transactions_threads = defaultdict[int, Executors](Executors)
 
 
 class _ProcessLoop:

@@ -6,7 +6,6 @@ pipelined write costs no thread, and even a property such as `rowcount` can wait
 """
 
 import asyncio
-import os
 import threading
 import types
 from collections import deque
@@ -14,13 +13,13 @@ from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 
 from ferryq.errors import TransactionError
-from ferryq.worker.executors import Executors
+from ferryq.worker.executors import on_transactions_thread, run_to_end
 
 T = TypeVar("T")
 
@@ -95,49 +94,7 @@ def off_loop(job: Callable[[], T], interrupt: Callable[[], object] | None = None
     """
     if not can_suspend():
         return job()
-    running = _on_thread(job)
-    try:
-        wait_for(_end_of(running))
-    except asyncio.CancelledError:
-        jobs: list[Future[Any]] = [running]
-        if interrupt and not running.done():
-            jobs.append(_on_thread(interrupt))
-        for each in jobs:
-            while not each.done():
-                with suppress(asyncio.CancelledError):
-                    wait_for(_end_of(each))
-        raise
-    return running.result()
-
-
-@cache
-def _threads(pid: int) -> Executors:
-    """The loop's own executor may be full of threads that wait for this transaction to end."""
-    return Executors()
-
-
-def _on_thread(job: Callable[[], T]) -> Future[T]:
-    future, outcome = Future[T](), []
-
-    def run() -> None:
-        try:
-            outcome.append(partial(future.set_result, job()))
-        except BaseException as error:
-            outcome.append(partial(future.set_exception, error))
-
-    _threads(os.getpid()).on_thread(run, then=lambda: outcome.pop()())
-    return future
-
-
-async def _end_of(future: Future[Any]) -> None:
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-    def tell_loop(_: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(ended.set)
-
-    future.add_done_callback(tell_loop)
-    await ended.wait()
+    return wait_for(run_to_end(on_transactions_thread, job, interrupt))
 
 
 class TaskLock:
@@ -212,7 +169,7 @@ class TaskLock:
         self._waiters.append(released := Future[None]())
         try:
             if self._mutex.locked():
-                wait_for(_end_of(released))
+                wait_for(asyncio.wrap_future(released))
         except BaseException:
             if not released.cancel():
                 self._wake_next()
