@@ -18,13 +18,13 @@ from ferryq.cli.common import (
 from ferryq.cli.logs import LogFormat, LogLevel
 from ferryq.cli.processes import init
 from ferryq.cli.processes.recipe import Recipe
-from ferryq.cli.processes.reloading import SourceWatcher
+from ferryq.cli.processes.reloading import watch_sources
 from ferryq.cli.processes.scaling import ProcessCount
 from ferryq.cli.processes.supervisor import Supervisor
 from ferryq.cli.terminal import print_json, say
 from ferryq.errors import ConfigError, FerryqError
 from ferryq.model import settings
-from ferryq.model.states import State
+from ferryq.model.causes import DeadFilter
 from ferryq.monitoring.wording import counted
 from ferryq.worker.meter import Report
 from ferryq.worker.worker import Worker
@@ -158,8 +158,8 @@ def _run_here(recipe: Recipe, app: App, *, reload: bool) -> tuple[Report, int | 
 def _run_supervised(recipe: Recipe, app: App | None, *, reload: bool) -> tuple[Report, int | None]:
     """Do the same in child processes. `app` is given if this process has had to import it."""
     started_at, count = monotonic(), _process_count(recipe, app) if app else None
-    sources = SourceWatcher(recipe.directory, recipe.config) if reload else None
-    supervisor = Supervisor(recipe, count, sources)
+    edits = watch_sources(recipe.directory, recipe.config) if reload else None
+    supervisor = Supervisor(recipe, count, edits)
     report = supervisor.run()
     if supervisor.wants_processes:
         return _run_supervised(recipe, recipe.app(), reload=reload)
@@ -184,6 +184,6 @@ def _process_count(recipe: Recipe, app: App) -> ProcessCount | None:
 
 def _dead_within(seconds: float, recipe: Recipe, app: App) -> int:
     """Count new dead letters in the database, as a process that died may have reported too few."""
-    since, queues = app.store.database.now() - seconds, recipe.plan(app).queues
-    dead = (each for name in queues for each in app.store.queue(name).browse(State.DEAD, None))
-    return sum(each.row.ready_at >= since for each in dead)
+    lately = DeadFilter(since=app.store.database.now() - seconds)
+    queues = map(app.store.queue, recipe.plan(app).queues)
+    return sum(queue.dead_letters.summary(lately, 1).messages for queue in queues)

@@ -13,7 +13,6 @@ from time import monotonic
 from ferryq.cli.processes import init
 from ferryq.cli.processes.child import Child
 from ferryq.cli.processes.recipe import Recipe
-from ferryq.cli.processes.reloading import SourceWatcher
 from ferryq.cli.processes.scaling import ProcessCount
 from ferryq.cli.processes.status import RETIRING_GRACE
 from ferryq.errors import FerryqError
@@ -34,10 +33,11 @@ class Supervisor:
 
     A sole process stands for the command: it gets the command's signals, and if it crashes the
     command ends. So that the app is imported only once, its supervisor knows nothing of the app.
+    Whenever `edits` names a file, the processes are replaced.
     """
 
     def __init__(
-        self, recipe: Recipe, count: ProcessCount | None, sources: SourceWatcher | None = None
+        self, recipe: Recipe, count: ProcessCount | None, edits: Iterator[str | None] | None = None
     ) -> None:
         self.report = Report()
         self.signalled: int | None = None
@@ -47,7 +47,7 @@ class Supervisor:
         """The exit status that the command owes to the crash of its sole process."""
         self.wants_processes = False
         """Whether the sole process found that the app's settings ask for several."""
-        self._recipe, self._count, self._sources = recipe, count, sources
+        self._recipe, self._count, self._edits = recipe, count, edits
         self._children: list[Child] = []
         self._predecessors: list[Predecessor] = []
         self._backoff = self._start_after = 0.0
@@ -60,8 +60,6 @@ class Supervisor:
             stack.callback(self._stop_all)
             if self._count:
                 stack.enter_context(self._count.watching())
-            if self._sources:
-                stack.enter_context(self._sources)
             while not self._is_over():
                 self._reload_if_edited()
                 self._resize(self._wanted())
@@ -95,7 +93,7 @@ class Supervisor:
             self._waker.send(b"\0")
 
     def _reload_if_edited(self) -> None:
-        if self._sources and (path := self._sources.take_change()):
+        if self._edits and (path := next(self._edits)):
             log.info("reloading, as %s has changed", path)
             self._start_after = 0.0
             for child in self._children:
@@ -177,12 +175,12 @@ class Supervisor:
         status, now = child.status, monotonic()
         how = f"status {exit_status}" if exit_status >= 0 else f"signal {-exit_status}"
         problem = status.error or f"worker process {child.pid} ended with {how}"
-        if status.fatal and self._sources:
+        if status.fatal and self._edits:
             log.error("%s; waiting for a change to the code", problem)
             self._start_after = inf
         elif status.fatal:
             raise FerryqError(f"a worker process cannot run: {problem}" if self._count else problem)
-        elif self._count or self._sources or status.error:
+        elif self._count or self._edits or status.error:
             doubled = min(LONGEST_BACKOFF, max(FIRST_BACKOFF, 2 * self._backoff))
             self._backoff = FIRST_BACKOFF if now - child.started_at > HEALTHY_AFTER else doubled
             self._start_after = now + self._backoff
