@@ -22,6 +22,7 @@ from ferryq.model.letters import Death, Letter
 from ferryq.monitoring import wording
 from ferryq.monitoring.deadline import DEADLINE, check_health
 from ferryq.queue import Queue
+from ferryq.storage.database import failing_fast
 from ferryq.storage.dead_letters import Choice, DeadLetters
 
 Action = Callable[[Request, Queue, str | None], Notice]
@@ -117,16 +118,19 @@ ACTIONS: dict[str, Action] = {
 
 async def perform(request: Request) -> Response:
     """Carry out a form, and lead back to the page that it came from."""
-    form = await access.checked_form(request)
-    name = request.scope["path"].rpartition("/")[2]
+    return await run_in_threadpool(_perform, request, await access.checked_form(request))
+
+
+@failing_fast()
+def _perform(request: Request, form: dict[str, str]) -> Response:
+    name, which = request.scope["path"].rpartition("/")[2], form.get("priority")
     # An action cannot be given up halfway, so none begins unless the database answers.
-    await run_in_threadpool(check_health, asked.app(request), DEADLINE)
-    queue = await run_in_threadpool(asked.queue, request, may_be_empty=name != "pause")
+    check_health(asked.app(request), DEADLINE)
+    queue = asked.queue(request, may_be_empty=name != "pause")
     submissions: Submissions = request.app.state.submissions
-    notice = await run_in_threadpool(
-        submissions.answer,
-        (name, request.url.query, form["csrf"], form.get("priority")),
-        partial(ACTIONS[name], request, queue, form.get("priority")),
+    notice = submissions.answer(
+        (name, request.url.query, form["csrf"], which),
+        partial(ACTIONS[name], request, queue, which),
     )
     back = asked.previous_page(request, form.get("back")) or _home_of(name, queue)
     response = RedirectResponse(back, 303)

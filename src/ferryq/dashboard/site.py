@@ -15,7 +15,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ferryq.app import App
 from ferryq.dashboard import actions, asked, data, messages, pages
@@ -23,7 +22,6 @@ from ferryq.dashboard.access import Auth, Gate
 from ferryq.dashboard.notices import Submissions
 from ferryq.errors import ConfigError, FerryqError
 from ferryq.monitoring.deadline import read_within
-from ferryq.storage.database import failing_fast
 
 Endpoint = Callable[[Request], Response]
 
@@ -59,10 +57,7 @@ def create(app: App, *, auth: Auth, hosts: Iterable[str] = ()) -> Starlette:
             Route("/healthz", data.health),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ],
-        middleware=[
-            Middleware(Gate, auth, [hosts] if isinstance(hosts, str) else list(hosts)),
-            Middleware(_failing_fast),
-        ],
+        middleware=[Middleware(Gate, auth, [hosts] if isinstance(hosts, str) else list(hosts))],
         exception_handlers={HTTPException: pages.problem, FerryqError: pages.problem},
     )
     site.state.ferryq, site.state.submissions = app, Submissions()
@@ -71,11 +66,3 @@ def create(app: App, *, auth: Auth, hosts: Iterable[str] = ()) -> Starlette:
 
 def _with_deadline(read: Endpoint) -> Endpoint:
     return lambda request: read_within(asked.app(request), partial(read, request))
-
-
-def _failing_fast(app: ASGIApp) -> ASGIApp:
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        with failing_fast():
-            await app(scope, receive, send)
-
-    return serve
