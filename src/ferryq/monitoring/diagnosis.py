@@ -6,11 +6,10 @@ from functools import cached_property
 
 from ferryq.model.stats import BlockedKey
 from ferryq.monitoring import wording
-from ferryq.monitoring.views import PriorityView, Reason, Status
+from ferryq.monitoring.views import PoolView, PriorityView, Reason, Status, WorkerView
 from ferryq.monitoring.waits import judged_by, longest
-from ferryq.monitoring.workers import PoolView, WorkerView
-from ferryq.storage.evidence import Evidence
 from ferryq.storage.history import REPORTED_WITHIN, WRITTEN_EVERY, Activity, Record
+from ferryq.storage.monitor import Monitor
 from ferryq.storage.schedules import Overdue
 from ferryq.storage.totals import Trend
 
@@ -26,6 +25,7 @@ Finding = tuple[Reason, str]
 class Diagnosis:
     """Judges one queue's priorities. It looks at stored messages only when figures cannot tell."""
 
+    monitor: Monitor
     queue: str
     now: float
     workers: list[WorkerView]
@@ -35,7 +35,6 @@ class Diagnosis:
     done: Activity
     """The sum of this queue's records."""
     trends: Mapping[int, Trend]
-    evidence: Evidence
     schedule: Overdue | None
     """A schedule that cannot tick, as the queue has no worker."""
 
@@ -120,7 +119,8 @@ class Diagnosis:
     def _blocked_key(self, view: PriorityView) -> Finding | None:
         if not (view.target and view.ready and _is_overdue(view)):
             return None
-        free_since = min(self.evidence.first_in_line(view.priority).values(), default=self.now)
+        front = self.monitor.first_in_line(self.queue, view.priority)
+        free_since = min(front.values(), default=self.now)
         if self.now - free_since > view.target or not self._blocked_keys:
             return None
         key, waiting, why = self._blocked_keys[0]
@@ -146,14 +146,15 @@ class Diagnosis:
         rates = [worker.rates[self.queue] for worker in self.workers if self.queue in worker.rates]
         if not rates:
             return None
-        is_spent = (self.evidence.next_permit() or 0) > self.now
+        is_spent = (self.monitor.next_permit(self.queue) or 0) > self.now
         if not is_spent and self._attempt_rate() < NEAR_THE_LIMIT * max(rates):
             return None
         return Reason.THROTTLED, f"It is held to its rate of {wording.rate(max(rates))} a second."
 
     def _at_limit(self, view: PriorityView) -> Finding | None:
-        if not (view.ready and (limit := self.evidence.limit_reached())):
+        if not (view.ready and (reached := self.monitor.limits_reached([self.queue], 1))):
             return None
+        _, limit = reached[0]
         who = "The queue" if limit.tenant is None else f"The tenant {limit.tenant!r}"
         return Reason.THROTTLED, f"{who} is at its {limit.setting}."
 
@@ -181,7 +182,8 @@ class Diagnosis:
         if not view.ready or None in handled:
             return []
         known = {kind for kinds in handled for kind in kinds or ()}
-        return [kind for kind in self.evidence.first_in_line(view.priority) if kind not in known]
+        front = self.monitor.first_in_line(self.queue, view.priority)
+        return [kind for kind in front if kind not in known]
 
     def _held_for(self, level: int) -> float:
         """Estimate for how long a priority's oldest running message has been with its handler.
@@ -212,11 +214,11 @@ class Diagnosis:
 
     @cached_property
     def _oldest_running(self) -> dict[int, float]:
-        return self.evidence.oldest_running()
+        return self.monitor.oldest_running(self.queue)
 
     @cached_property
     def _blocked_keys(self) -> list[BlockedKey]:
-        return self.evidence.blocked_keys()
+        return self.monitor.blocked_keys(self.queue)
 
 
 def _is_overdue(view: PriorityView) -> bool:

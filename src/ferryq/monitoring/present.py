@@ -1,14 +1,16 @@
 """What each queue holds now, how the last minute went, and whether promises are being kept."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
 
 from ferryq.app import App
-from ferryq.model import priority, stats
+from ferryq.errors import ConfigError
+from ferryq.model import limits, priority, stats
 from ferryq.monitoring.diagnosis import Diagnosis
-from ferryq.monitoring.views import Overview, PriorityView, QueueView, Status
+from ferryq.monitoring.views import Overview, PriorityView, QueueView, Status, WorkerView
 from ferryq.monitoring.waits import judged_by, percentile
-from ferryq.monitoring.workers import WorkerView, live_workers
 from ferryq.policy.targets import target_for
 from ferryq.storage import history
 from ferryq.storage.declarations import Declared
@@ -31,7 +33,7 @@ def overview(app: App, queues: Iterable[str] | None = None) -> Overview:
 
 def overview_of(monitor: Monitor, held: Mapping[str, stats.Stats]) -> Overview:
     """Describe queues whose messages have just been counted."""
-    now, workers = monitor.now(), live_workers(monitor)
+    now, workers = monitor.now(), _live_workers(monitor)
     records, totals = monitor.all_records(now - WINDOW), monitor.totals(list(held))
     arrived: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for name, level, _, messages in monitor.arrivals(now - WINDOW, WINDOW):
@@ -44,12 +46,12 @@ def overview_of(monitor: Monitor, held: Mapping[str, stats.Stats]) -> Overview:
 
     def of_queue(name: str, holds: stats.Stats) -> QueueView:
         declared, recent = monitor.declarations[name], records.get(name, [])
-        evidence, done = monitor.evidence(name), Activity.total(activity for _, activity in recent)
+        done = Activity.total(activity for _, activity in recent)
         sent = _with_handled(arrived[name], done, history.reported_until(recent, now) - WINDOW)
         has_retried = any(each.retried for each in totals[name].activity.priorities.values())
-        retrying = evidence.retrying() if holds.delayed and has_retried else {}
+        retrying = monitor.retrying(name) if holds.delayed and has_retried else {}
         trends, schedule = totals[name].trends, overdue.get(name)
-        diagnosis = Diagnosis(name, now, serving[name], records, done, trends, evidence, schedule)
+        diagnosis = Diagnosis(monitor, name, now, serving[name], records, done, trends, schedule)
         seen = {*holds.by_priority, *done.priorities, *([schedule.priority] if schedule else [])}
         priorities = [
             _priority_view(level, holds, done, sent, retrying, declared.targets)
@@ -62,6 +64,25 @@ def overview_of(monitor: Monitor, held: Mapping[str, stats.Stats]) -> Overview:
     return Overview(now, [of_queue(name, holds) for name, holds in held.items()], workers)
 
 
+def backlog(app: App, queues: Sequence[str] = ()) -> dict[str, object]:
+    """Give the backlog of these queues, or all. A queue that was never sent to has none.
+
+    One with a schedule that is due has at least 1, as only a worker can send the tick.
+    """
+    names = [limits.checked_name(name, "a queue's name", ConfigError) for name in queues]
+    with app.store.monitor() as monitor:
+        held = monitor.stats(names or known_queues(app, monitor))
+        backlogs = {name: holds.backlog for name, holds in held.items()}
+        empty = [name for name, backlog in backlogs.items() if not backlog]
+        for name, schedule in monitor.overdue_schedules(empty).items():
+            backlogs[name] = int(schedule.priority not in held[name].paused)
+    return {
+        "backlog": sum(backlogs.values()),
+        "queues": backlogs,
+        "estimated": any(holds.estimated for holds in held.values()),
+    }
+
+
 def queue_names(app: App) -> list[str]:
     """Name every queue that is declared, holds a message, was lately worked on, or has a worker."""
     with app.store.monitor() as monitor:
@@ -70,8 +91,14 @@ def queue_names(app: App) -> list[str]:
 
 def known_queues(app: App, monitor: Monitor) -> list[str]:
     """Give what `queue_names` does, on a monitor that is already open."""
-    served = [name for worker in live_workers(monitor) for name in worker.queues]
+    served = [name for worker in _live_workers(monitor) for name in worker.queues]
     return sorted({*monitor.queue_names(), *served, *app.queues, *app.runtime.config.queues})
+
+
+def _live_workers(monitor: Monitor) -> list[WorkerView]:
+    """Give the live workers, by host and process."""
+    found = msgspec.convert(monitor.workers(), list[WorkerView])
+    return sorted(found, key=lambda worker: (worker.host, worker.pid))
 
 
 def _with_handled(stored: dict[int, float], done: Activity, since: float) -> dict[int, float]:

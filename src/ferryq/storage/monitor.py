@@ -6,13 +6,14 @@ from typing import Any
 from ferryq.model.claims import Head
 from ferryq.model.groups import GroupCounts
 from ferryq.model.rows import Stored
-from ferryq.model.stats import Stats
+from ferryq.model.stats import BlockedKey, Stats
 from ferryq.storage import (
     browsing,
     counting,
     groups,
     history,
     limits,
+    moments,
     sampling,
     schedules,
     totals,
@@ -21,8 +22,10 @@ from ferryq.storage import (
 from ferryq.storage.access import Access
 from ferryq.storage.connection import Connection, Kinds
 from ferryq.storage.declarations import Declarations
-from ferryq.storage.evidence import Evidence
 from ferryq.storage.messages import message_table
+
+FIRST_IN_LINE = 200
+FIRST_WAITING = 5000
 
 
 class Monitor:
@@ -54,7 +57,7 @@ class Monitor:
             queue: Stats.of(
                 tally.counts,
                 self.declarations[queue].paused,
-                counting.blocked_keys(self._connection, queue) if blocked_keys else [],
+                self.blocked_keys(queue) if blocked_keys else [],
                 {level: max(0.0, now - since) for level, since in tally.oldest.items()},
                 tally.estimated,
             )
@@ -115,10 +118,6 @@ class Monitor:
         """Give all that workers have ever done for each queue."""
         return totals.read(self._connection, queues)
 
-    def evidence(self, queue: str) -> Evidence:
-        """Give a closer look at one queue."""
-        return Evidence(self._connection, queue)
-
     def arrivals(self, since: float, step: float) -> list[sampling.Arrivals]:
         """Count the stored messages that were sent in each period of `step` seconds."""
         return sampling.arrivals(self._connection, since, step)
@@ -126,3 +125,34 @@ class Monitor:
     def deaths(self, queue: str, since: float) -> list[tuple[int, float, int]] | None:
         """Give the priority, time and size of each recent dead letter, if they are few."""
         return sampling.deaths(self._connection, queue, since)
+
+    # A closer look at a queue in trouble. Each reads few messages, however long the queue is.
+
+    def retrying(self, queue: str) -> dict[int, int]:
+        """Count the messages of each priority that wait for a retry, among those due soonest."""
+        rows = self._connection.fetch(
+            "evidence.retrying", queue=queue, now=self.now(), rows=FIRST_WAITING
+        )
+        return {level: int(count) for level, count in rows}
+
+    def first_in_line(self, queue: str, priority: int) -> dict[str | None, float]:
+        """Give the kinds at the front of a priority, and when the oldest of each became ready."""
+        rows = self._connection.fetch(
+            "evidence.first_in_line", queue=queue, priority=priority, rows=FIRST_IN_LINE
+        )
+        return dict(rows)
+
+    def oldest_running(self, queue: str) -> dict[int, float]:
+        """Give when the oldest claimed message of each priority became ready."""
+        return dict(self._connection.fetch("evidence.oldest_running", queue=queue))
+
+    def next_permit(self, queue: str) -> float | None:
+        """Give when the queue's rate limit next lets a message start, if it has ever had one."""
+        at: float | None = self._connection.fetch_value(
+            "evidence.next_permit", purpose=moments.THROTTLE, queue=queue
+        )
+        return at
+
+    def blocked_keys(self, queue: str) -> list[BlockedKey]:
+        """Give the order keys with the longest lines."""
+        return counting.blocked_keys(self._connection, queue)
