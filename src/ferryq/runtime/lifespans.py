@@ -1,57 +1,35 @@
 """Lifespans, which all the workers of a process share: the first enters, and the last leaves."""
 
 import inspect
-import os
 import threading
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 from ferryq.errors import ConfigError
 from ferryq.worker.plans import Lifespan
+from ferryq.worker.sharing import SharedContext, per_process
 
 LOCK_POLL_INTERVAL = 0.01
 
 
 def shared(generator: Callable[[], Any]) -> Lifespan:
     """Make a generator function into a context manager that each worker enters."""
+    make: Callable[[], _AsyncLifespan | SharedContext[Any]]
     if inspect.isasyncgenfunction(generator):
-        return _per_process(lambda: _AsyncLifespan(generator).use)
-    if inspect.isgeneratorfunction(generator):
-        return _per_process(lambda: _Lifespan(generator).use)
-    raise ConfigError("a lifespan must be a generator function: set up, `yield`, then clean up")
-
-
-def _per_process(make: Callable[[], Lifespan]) -> Lifespan:
-    """A forked child runs the lifespan for itself, whatever its parent's workers have done."""
-    by_process = defaultdict(make, {os.getpid(): make()})
-    return lambda: by_process[os.getpid()]()
-
-
-class _Lifespan:
-    def __init__(self, generator: Callable[[], Any]) -> None:
-        self._context = contextmanager(generator)
-        self._entered = ExitStack()
-        self._workers = 0
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def use(self) -> Iterator[None]:
-        with self._lock:
-            if not self._workers:
-                self._entered.enter_context(self._context())
-            self._workers += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._workers -= 1
-                if not self._workers:
-                    self._entered.close()
+        make = partial(_AsyncLifespan, generator)
+    elif inspect.isgeneratorfunction(generator):
+        make = partial(SharedContext, contextmanager(generator))
+    else:
+        raise ConfigError("a lifespan must be a generator function: set up, `yield`, then clean up")
+    own = per_process(make)
+    return lambda: own().use()
 
 
 class _AsyncLifespan:
+    """The `SharedContext` of an async generator."""
+
     def __init__(self, generator: Callable[[], Any]) -> None:
         self._context = asynccontextmanager(generator)
         self._entered = AsyncExitStack()

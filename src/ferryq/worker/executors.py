@@ -1,14 +1,15 @@
 """The threads and the event loop on which handlers run, each started when first needed."""
 
-import os
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, suppress
 from queue import SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from ferryq.worker.sharing import SharedContext, per_process
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -63,7 +64,7 @@ class Executors:
         import asyncio
 
         if self._loop is None:
-            self._loop = self._exits.enter_context(_process_loop.use())
+            self._loop = self._exits.enter_context(_process_loop().use())
         return asyncio.run_coroutine_threadsafe(job, self._loop)
 
     @contextmanager
@@ -143,46 +144,27 @@ def on_transactions_thread(job: Job, then: Job) -> None:
 
     With any limit, those that wait for a lock could take every thread from the one that holds it.
     """
-    _transactions_threads[os.getpid()].on_thread(job, then)
+    _transactions_threads().on_thread(job, then)
 
 
-_transactions_threads = defaultdict[int, Executors](Executors)
-
-
-class _ProcessLoop:
-    """Workers with no loop of their program's share one, as they share what a lifespan made."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    @contextmanager
-    def use(self) -> Iterator["AbstractEventLoop"]:
-        import asyncio
-
-        with self._lock:
-            if not self._users:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_run, args=[self._loop], name="ferryq", daemon=True).start()
-            self._users += 1
-        try:
-            yield self._loop
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._loop.call_soon_threadsafe(self._loop.stop)
-
-
-def _run(loop: "AbstractEventLoop") -> None:
+@contextmanager
+def _running_loop() -> Iterator["AbstractEventLoop"]:
     import asyncio
 
-    # Closing the runner cancels what handlers have left running.
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.get_loop().run_forever()
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        # Closing the runner cancels what handlers have left running.
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.get_loop().run_forever()
+
+    threading.Thread(target=run, name="ferryq", daemon=True).start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
 
 
-_process_loop = _ProcessLoop()
-os.register_at_fork(after_in_child=_process_loop.forget)
+_transactions_threads = per_process(Executors)
+_process_loop = per_process(lambda: SharedContext(_running_loop))
+"""Workers with no loop of their program's share one, as they share what a lifespan made."""
