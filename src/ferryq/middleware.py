@@ -130,7 +130,8 @@ def register_adapter(prefix: str, module: str) -> None:
     `module` is imported when Ferryq first meets a class whose full name, or that of one of its
     bases, starts with `prefix`. It defines these functions:
 
-    - `unwrap(tx)` returns the driver's connection under `tx`, for a send to join.
+    - `unwrap(tx)` returns the driver's connection under `tx`, for a send to join. An
+      asynchronous driver's module leaves it out.
     - `async join(tx, write)` does the same for `asend`, and returns `write(connection)`.
     - `adapter_for(cls)` is optional, and serves handlers that annotate `tx` as `cls`. It returns
       a function from the driver's connection to a context manager that yields such a `tx`.

@@ -114,7 +114,7 @@ class Queue(Destination[Body]):
             if not (kind := name or _checked_kind(getattr(function, "__name__", None))):
                 raise ConfigError(f'{function!r} has no name; give one, as in @queue.task("name")')
             signature = TaskSignature(function, form is Form.TRANSACTED, names_at_decorator())
-            self._register(kind, Registration.of(signature.as_handler(), form, checked, signature))
+            self._register(kind, Registration(signature.as_handler(), form, checked, signature))
             return Task(self.app.runtime, self.name, kind, function, signature, keep_results)
 
         return make
@@ -125,7 +125,7 @@ class Queue(Destination[Body]):
         kind, checked = _checked_kind(kind), settings.checked(options, OPTIONS[form])
 
         def register(function: Function) -> Function:
-            self._register(kind, Registration.of(function, form, checked))
+            self._register(kind, Registration(function, form, checked))
             return function
 
         return register
@@ -147,7 +147,7 @@ class Queue(Destination[Body]):
         reports = runtime.declare_queue(dead_reports.queue_for(self.name), {})
         if reports.registrations:
             raise ConfigError(f"{self.name!r} already has an on_dead; call both from one function")
-        reports.registrations[None] = Registration.of(handler, Form.PLAIN, {})
+        reports.registrations[None] = Registration(handler, Form.PLAIN, {})
         runtime.declare_queue(self.name, {"on_dead": True})
         return function
 

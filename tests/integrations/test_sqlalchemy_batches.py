@@ -210,7 +210,7 @@ def test_a_kept_tx_cannot_write_in_a_later_call(app, orders, sold, annotation, k
 
 
 def test_a_session_that_nobody_kept_serves_again(app, orders):
-    """This fails if SQLAlchemy changes so that reuse is lost, and with it a quarter of the rate."""
+    """This fails if SQLAlchemy changes so that reuse is lost, and with it an eighth of the rate."""
     sessions = set()
 
     @orders.transacted()

@@ -2,16 +2,9 @@
 
 from collections.abc import Callable
 from contextvars import copy_context
-from typing import Any, NoReturn, TypeVar
-
-from ferryq.runtime import adapters
+from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-
-def unwrap(tx: Any) -> NoReturn:
-    """Refuse a blocking send, which cannot use an asynchronous connection."""
-    raise adapters.needs_await(tx)
 
 
 async def join(tx: Any, write: Callable[[Any], T]) -> T:

@@ -6,7 +6,7 @@ neither that constructor nor that lock.
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import psycopg
@@ -33,11 +33,6 @@ class BlockingTwin(psycopg.Connection[Any]):
 
 
 _twins: WeakKeyDictionary[psycopg.AsyncConnection[Any], BlockingTwin] = WeakKeyDictionary()
-
-
-def unwrap(tx: Any) -> NoReturn:
-    """Refuse a blocking send, which cannot use an asynchronous connection."""
-    raise adapters.needs_await(tx)
 
 
 async def join(tx: psycopg.AsyncConnection[Any], write: Callable[[Any], T]) -> T:

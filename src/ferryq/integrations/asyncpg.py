@@ -7,7 +7,7 @@ import asyncio
 import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import asyncpg
@@ -81,11 +81,6 @@ class AsyncpgDriver(ForeignDriver):
             # The server may have finished it all the same, and half a send must not commit.
             await self.connection.execute("do $$ begin raise query_canceled; end $$")
             raise
-
-
-def unwrap(tx: Any) -> NoReturn:
-    """Refuse a blocking send, which cannot use an asynchronous connection."""
-    raise adapters.needs_await(tx)
 
 
 async def join(tx: Any, write: Callable[[Any], T]) -> T:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from math import isfinite
@@ -11,11 +11,11 @@ from typing import Any
 
 import msgspec
 
-from ferryq.errors import InvalidMessage
+from ferryq.errors import ConfigError, InvalidMessage
 from ferryq.model import limits, validation
+from ferryq.model.pydantic_models import Decode as Decode
 from ferryq.model.pydantic_models import model_decoder
 
-Decode = Callable[[bytes], Any]
 RAW = (bytes, bytearray, memoryview)
 MASKED = b'"**********"'  # Pydantic writes this in place of a secret.
 
@@ -90,13 +90,16 @@ def raw(value: bytes | bytearray | memoryview, role: str = "the body") -> bytes:
     return bytes(value)
 
 
-def decoder(body_type: Any) -> Decode:
+def decoder(body_type: Any, *, exact: bool = False) -> Decode:
     """Return a function that turns a stored body into a validated `body_type`."""
     if body_type is Any:
         return decode
     if body_type is bytes:
         return bytes
-    return validation.decoder(body_type)
+    try:
+        return validation.decoder(body_type, exact=exact)
+    except (TypeError, NameError) as error:
+        raise ConfigError(f"{body_type} cannot be a body's type: {error}") from None
 
 
 def too_large(role: str, size: int | None, limit: int) -> InvalidMessage:

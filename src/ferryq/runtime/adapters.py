@@ -18,8 +18,11 @@ INTERRUPT_AFTER = 0.1
 def driver_connection(tx: Any) -> Any:
     """Find the blocking driver's connection under `tx`."""
     cls: type = type(tx)
-    adapter = adapter_module(cls)
-    return driver_connection(adapter.unwrap(tx)) if adapter else tx
+    if not (adapter := adapter_module(cls)):
+        return tx
+    if not hasattr(adapter, "unwrap"):
+        raise needs_await(tx)
+    return driver_connection(adapter.unwrap(tx))
 
 
 async def joining(tx: Any, write: Callable[[Any], T]) -> T:

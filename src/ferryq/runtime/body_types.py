@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from ferryq.errors import ConfigError, InvalidMessage
-from ferryq.model import bodies, validation
+from ferryq.errors import InvalidMessage
+from ferryq.model import bodies
 from ferryq.model.outgoing import RefusedItem
 from ferryq.model.rows import Draft, Extras, Part, unpack_parts
 from ferryq.runtime.registration import Registration
@@ -52,7 +52,4 @@ class BodyType:
 
     @cached_property
     def _decode(self) -> bodies.Decode:
-        try:
-            return validation.decoder(self.hint, exact=True)
-        except (TypeError, NameError) as error:
-            raise ConfigError(f"{self.hint} cannot be a body's type: {error}") from None
+        return bodies.decoder(self.hint, exact=True)

@@ -4,7 +4,6 @@ import inspect
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from functools import partial
 from typing import Any
 
 from ferryq.errors import ConfigError
@@ -16,15 +15,14 @@ LOCK_POLL_INTERVAL = 0.01
 
 def shared(generator: Callable[[], Any]) -> Lifespan:
     """Make a generator function into a context manager that each worker enters."""
-    make: Callable[[], _AsyncLifespan | SharedContext[Any]]
+    own: Callable[[], Lifespan]
     if inspect.isasyncgenfunction(generator):
-        make = partial(_AsyncLifespan, generator)
+        own = per_process(lambda: _AsyncLifespan(generator).use)
     elif inspect.isgeneratorfunction(generator):
-        make = partial(SharedContext, contextmanager(generator))
+        own = per_process(lambda: SharedContext(contextmanager(generator)).use)
     else:
         raise ConfigError("a lifespan must be a generator function: set up, `yield`, then clean up")
-    own = per_process(make)
-    return lambda: own().use()
+    return lambda: own()()
 
 
 class _AsyncLifespan:

@@ -95,6 +95,7 @@ def _queue_plans(runtime: Runtime, middleware: list[HandlerMiddleware]) -> dict[
             for kind, it in queue.registrations.items()
         }
         if any(handler.has_async_tx for handler in handlers.values()):
+            runtime.check_async_tx(name)
             dialect = runtime.store.database.dialect
             handlers = {kind: for_event_loop(it, dialect) for kind, it in handlers.items()}
         if handlers:

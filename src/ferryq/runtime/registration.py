@@ -1,8 +1,6 @@
 """From a decorated function to a handler: what it must look like, and what its annotations mean."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -36,9 +34,7 @@ PARAMETERS = {
     Form.TRANSACTED: ("message", "tx"),
     Form.TRANSACTED_MANY: ("messages", "tx"),
     Form.PLAIN: ("message",),
-    Form.ASYNC: ("message",),
     Form.PLAIN_MANY: ("messages",),
-    Form.ASYNC_MANY: ("messages",),
 }
 OPTIONS = {
     Form.TRANSACTED: HANDLER,
@@ -49,83 +45,54 @@ OPTIONS = {
 AWAITED = {Form.PLAIN: Form.ASYNC, Form.PLAIN_MANY: Form.ASYNC_MANY}
 
 
-@dataclass(frozen=True)
 class Registration:
     """A decorated function, which becomes a `Handler` when a worker is planned."""
 
-    function: Callable[..., Any]
-    form: Form
-    options: Options
-    local_names: Mapping[str, Any]
-    """The local names where it was declared, for annotations that are written as text."""
-    task: TaskSignature | None = None
-    """Set if the function calls a task, whose annotations then stand for its own."""
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         function: Callable[..., Any],
         form: Form,
         options: Options,
         task: TaskSignature | None = None,
-    ) -> "Registration":
-        """Refuse a function of the wrong shape, and note the names around its decorator."""
-        name = name_of(function)
-        if annotations.is_async(function):
-            form = AWAITED.get(form, form)
+    ) -> None:
         if not accepts(function, *PARAMETERS[form]) or _is_swapped(function, form):
-            raise ConfigError(f"{name} must take ({', '.join(PARAMETERS[form])})")
-        return cls(function, form, options, names_at_decorator(), task)
+            raise ConfigError(f"{name_of(function)} must take ({', '.join(PARAMETERS[form])})")
+        self._function, self._form, self._options = function, form, options
+        self._local_names = names_at_decorator()
+        self.task = task
+        """Set if the function calls a task, whose annotations then stand for its own."""
 
-    @property
-    def has_async_tx(self) -> bool:
-        """Whether it is a transacted handler that is `async def`."""
-        return self.form not in AWAITED.values() and annotations.is_async(self.function)
-
-    def handler(self, inherited: Retries, overrides: Options, queues_body: Any = Any) -> Handler:
+    def handler(self, inherited: Retries, overrides: Options, queues_body: Any) -> Handler:
         """Make the handler, with the settings file's `overrides` and its annotations resolved."""
-        handler = self._handler(inherited, overrides, self._body_type(queues_body))
-        if self.task:
-            return dataclasses.replace(handler, decode_result=self.task.decode_result)
-        return handler
+        function, form, options = self._function, self._form, self._options | overrides
+        settings, is_async = HandlerSettings.of(options), annotations.is_async(function)
+        decode, rules = bodies.decoder(self._body_type(queues_body)), None
+        if "tx" in PARAMETERS[form]:
+            timeout = settings.timeout or TRANSACTED_TIMEOUT
+            rules = Rules(**asdict(replace(settings, timeout=timeout)))
+            if adapter := _adapter(self._tx_type(), is_async):
+                function = (_adapted_async if is_async else _adapted)(function, adapter)
+        return Handler(
+            function,
+            AWAITED.get(form, form) if is_async else form,
+            decode,
+            inherited.overridden(options),
+            settings.timeout,
+            rules,
+            is_async,
+            decode_result=self.task.decode_result if self.task else None,
+            list_rules=_list_rules(self._options, overrides) if form is Form.PLAIN_MANY else None,
+            has_chosen_batch=rules is not None and "batch" in options,
+        )
 
     def _body_type(self, queues_body: Any) -> Any:
         if self.task:
             return self.task.body_type
-        own = _body_in(annotation(self.function, 0, self.local_names))
+        own = _body_in(annotation(self._function, 0, self._local_names))
         return queues_body if own is Any else own
 
     def _tx_type(self) -> Any:
-        return self.task.tx_type if self.task else annotation(self.function, 1, self.local_names)
-
-    def _handler(self, inherited: Retries, overrides: Options, body_type: Any) -> Handler:
-        try:
-            decode = bodies.decoder(body_type)
-        except (TypeError, NameError) as error:
-            raise ConfigError(f"{body_type} cannot be a body's type: {error}") from None
-        settings = HandlerSettings.of(self.options | overrides)
-        retries = inherited.overridden(self.options | overrides)
-        function, is_async = self.function, annotations.is_async(self.function)
-        if self.form in (Form.PLAIN_MANY, Form.ASYNC_MANY):
-            lists = _list_rules(self.options, overrides)
-            return Handler(
-                function,
-                self.form,
-                decode,
-                retries,
-                settings.timeout,
-                is_async=is_async,
-                list_rules=lists,
-            )
-        if self.form in (Form.PLAIN, Form.ASYNC):
-            return Handler(
-                function, self.form, decode, retries, settings.timeout, is_async=is_async
-            )
-        if adapter := _adapter(self._tx_type(), is_async):
-            function = (_adapted_async if is_async else _adapted)(function, adapter)
-        rules = Rules(**asdict(replace(settings, timeout=settings.timeout or TRANSACTED_TIMEOUT)))
-        handler = Handler(function, self.form, decode, retries, settings.timeout, rules, is_async)
-        return dataclasses.replace(handler, has_chosen_batch="batch" in self.options | overrides)
+        return self.task.tx_type if self.task else annotation(self._function, 1, self._local_names)
 
 
 def _is_swapped(function: Callable[..., Any], form: Form) -> bool:

@@ -237,6 +237,9 @@ class Runtime:
     def before_planning(self) -> None:
         """Make last declarations, or refuse, before a worker is planned."""
 
+    def check_async_tx(self, queue: str) -> None:
+        """Refuse a queue's `async def` transacted handler, if the framework cannot serve one."""
+
     def deferral(self) -> Defer | None:
         """Return a function that puts off a send without `tx`, or None to send it now.
 

@@ -24,24 +24,17 @@ class HandlerMiddleware:
         self.name = name_of(generator)
         self.async_only = async_only
         self.is_async = inspect.isasyncgenfunction(generator)
-        takes_transaction = not accepts(generator, "messages")
+        self.takes_transaction = not accepts(generator, "messages")
         if not (self.is_async or inspect.isgeneratorfunction(generator)) or (
-            takes_transaction and not accepts(generator, "messages", "transaction")
+            self.takes_transaction and not accepts(generator, "messages", "transaction")
         ):
             raise ConfigError(
                 f"{self.name} must be a generator function that takes (messages) or "
                 "(messages, transaction), and has a `yield` where the handler is to run"
             )
-        self._takes_transaction = takes_transaction
-        self._context: Function = (
+        self.context: Function = (
             asynccontextmanager(generator) if self.is_async else contextmanager(generator)
         )
-
-    def __call__(self, messages: list[Message[Any]], transaction: Transaction | None) -> Any:
-        """Make the context manager for one call of a handler."""
-        if self._takes_transaction:
-            return self._context(messages, transaction)
-        return self._context(messages)
 
 
 class Transactions:
@@ -66,72 +59,42 @@ def wrapped(
     """Put `handler` inside each middleware, with the first outermost."""
     function = handler.function
     for around in reversed(middleware):
-        if handler.is_async and not handler.rules:
-            function = _around_async(function, around)
-        elif handler.is_async:
-            function = _around_async_transacted(function, around, transactions)
-        elif around.async_only:
-            continue
-        elif around.is_async:
-            raise ConfigError(
-                f"{around.name} is `async def`, so it cannot run around a `def` handler; make it "
-                "a plain generator, or add it with app.around_handler(..., async_only=True)"
-            )
-        elif not handler.rules:
-            function = _around_plain(function, around)
-        else:
-            function = _around_transacted(function, around, transactions)
+        if handler.is_async or not around.async_only:
+            function = _inside(around, function, handler.is_async, transactions)
     return replace(handler, function=function)
 
 
-def _listed(given: Given) -> list[Message[Any]]:
-    return list(given) if isinstance(given, list) else [given]
-
-
-def _around_plain(function: Function, around: HandlerMiddleware) -> Function:
-    def call(given: Given) -> Any:
-        with around(_listed(given), None):
-            return function(given)
-
-    return call
-
-
-def _around_async(function: Function, around: HandlerMiddleware) -> Function:
-    async def call(given: Given) -> Any:
-        if around.is_async:
-            async with around(_listed(given), None):
-                return await function(given)
-        else:
-            with around(_listed(given), None):
-                return await function(given)
-
-    return call
-
-
-def _around_transacted(
-    function: Function, around: HandlerMiddleware, transactions: Transactions
+def _inside(
+    around: HandlerMiddleware, function: Function, is_async: bool, transactions: Transactions
 ) -> Function:
-    def call(given: Given, tx: Any) -> Any:
-        messages = _listed(given)
-        with around(messages, transactions.of(messages[0].batch_id, tx, isinstance(given, list))):
-            return function(given, tx)
+    """Wrap a function of `(given)` or of `(given, tx)` in one middleware."""
+    if around.is_async and not is_async:
+        raise ConfigError(
+            f"{around.name} is `async def`, so it cannot run around a `def` handler; make it "
+            "a plain generator, or add it with app.around_handler(..., async_only=True)"
+        )
 
-    return call
+    def context(given: Given, tx: Any = None) -> Any:
+        messages = list(given) if isinstance(given, list) else [given]
+        if not around.takes_transaction:
+            return around.context(messages)
+        if tx is None:
+            return around.context(messages, None)
+        if is_async and not around.is_async:
+            tx = tx.blocking  # It could not await its statements, which would then never run.
+        transaction = transactions.of(messages[0].batch_id, tx, isinstance(given, list))
+        return around.context(messages, transaction)
 
+    def call(*arguments: Any) -> Any:
+        with context(*arguments):
+            return function(*arguments)
 
-def _around_async_transacted(
-    function: Function, around: HandlerMiddleware, transactions: Transactions
-) -> Function:
-    async def call(given: Given, tx: Any) -> Any:
-        messages = _listed(given)
-        # A plain generator could not await its statements, which would then never run.
-        its_tx = tx if around.is_async else getattr(tx, "blocking", tx)
-        transaction = transactions.of(messages[0].batch_id, its_tx, isinstance(given, list))
+    async def await_call(*arguments: Any) -> Any:
         if around.is_async:
-            async with around(messages, transaction):
-                return await function(given, tx)
+            async with context(*arguments):
+                return await function(*arguments)
         else:
-            with around(messages, transaction):
-                return await function(given, tx)
+            with context(*arguments):
+                return await function(*arguments)
 
-    return call
+    return await_call if is_async else call

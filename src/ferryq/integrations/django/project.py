@@ -94,16 +94,16 @@ class ProjectRuntime(Runtime):
                 "a worker cannot see into an atomic block; start it outside, "
                 "and test it in a TransactionTestCase"
             )
-        for name, queue in self.queues.items():
-            if any(it.has_async_tx for it in queue.registrations.values()):
-                raise ConfigError(
-                    f"{name!r} has a transacted handler that is `async def`, but Django has no "
-                    "asynchronous transactions; make it `def`, or use @queue.handler()"
-                )
         if any(it.get("BACKEND") == BACKEND for it in getattr(settings, "TASKS", {}).values()):
             from ferryq.integrations.django.api import task_backends
 
             task_backends.all()  # Each declares its queues when Django first makes it.
+
+    def check_async_tx(self, queue: str) -> None:
+        raise ConfigError(
+            f"{queue!r} has a transacted handler that is `async def`, but Django has no "
+            "asynchronous transactions; make it `def`, or use @queue.handler()"
+        )
 
     def deferral(self) -> Defer | None:
         return aliases.deferral()

@@ -1,4 +1,4 @@
-"""Reusing a session, since making one for each call adds a third to a message's time.
+"""Reusing a session, since making one for each call adds a seventh to a message's time.
 
 No handler can tell: a session serves again only if it is unchanged and nothing else refers to it.
 """

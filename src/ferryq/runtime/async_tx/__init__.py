@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from ferryq.runtime import adapters
 from ferryq.worker.handlers import Handler
 
 T = TypeVar("T")
@@ -55,11 +54,6 @@ def _ending_on_its_thread(function: Function) -> Function:
             tx.ferryq_transaction.connection.exit_handler()
 
     return call
-
-
-def unwrap(tx: Any) -> NoReturn:
-    """Refuse a blocking send, which cannot use an asynchronous connection."""
-    raise adapters.needs_await(tx)
 
 
 async def join(tx: Any, write: Callable[[Any], T]) -> T:

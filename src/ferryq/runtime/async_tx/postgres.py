@@ -6,7 +6,7 @@ is made to call its blocking twin, whose waits for the server suspend the handle
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -198,8 +198,6 @@ class AsyncTx(Face, psycopg.AsyncConnection[Any]):
     async def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
         if self.cursor_factory is not psycopg.AsyncCursor:
             return await self.cursor().execute(query, params, **options)
-        if can_suspend():  # This repeats _call(), as handlers come here for every message.
-            return AsyncCursor(self.blocking.execute(query, params, **options), self)
         return AsyncCursor(await self._call(self.blocking.execute, query, params, **options), self)
 
     def cursor(self, name: str = "", **options: Any) -> Any:
@@ -239,9 +237,4 @@ FACES: list[tuple[type, Callable[[Any, AsyncTx], Face]]] = [
 
 def _wait_off_loop(driver: psycopg.Connection[Any], wait: Callable[[], Any]) -> Any:
     """Wait for the server on a thread. As in psycopg, a cancellation cancels the statement."""
-
-    def cancel() -> None:
-        with suppress(psycopg.Error):
-            driver.cancel_safe(timeout=CANCEL_TIMEOUT)
-
-    return off_loop(wait, cancel)
+    return off_loop(wait, partial(driver.cancel_safe, timeout=CANCEL_TIMEOUT))

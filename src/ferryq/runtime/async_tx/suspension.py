@@ -37,7 +37,7 @@ def _serve() -> None:
 
 
 _spare = threading.local()
-"""Each thread's last greenlet, since making one would add a fifth to a quick handler's time."""
+"""Each thread's last greenlet, since making one would add a third to a quick handler's time."""
 
 
 async def suspendable(function: Callable[..., T], *args: Any) -> T:
