@@ -257,6 +257,30 @@ def test_a_handler_that_is_stuck_in_the_only_slot_holds_up_other_priorities(shop
         gate.set()
 
 
+def test_without_a_target_a_hung_handler_is_stuck_but_a_slow_backlog_is_not(shop, gate):
+    clock, mail = shop.store.database.skew, shop.queue("mail", lease=LONG)
+    mail.handler()(lambda message: message.body == "hangs" and gate.wait(100))
+    mail.pause()
+    mail.send_many(["quick", "hangs"])
+    with shop.worker(concurrency=1):
+        wait_until(lambda: insight.overview(shop).workers)
+        clock.seconds += 3600
+        mail.resume()
+        wait_until(lambda: view(shop).running)
+        assert diagnosis(shop) == (Status.NO_TARGET, None)
+
+        wait_until(lambda: view(shop).handling_rate)
+        wait_until(lambda: insight.overview(shop).workers[0].pools[0].busy)
+        clock.seconds += 500
+        assert diagnosis(shop) == (Status.NO_TARGET, None)
+
+        clock.seconds += 200
+        assert diagnosis(shop) == (Status.STUCK, Reason.STUCK)
+        assert wording.verdict(insight.overview(shop)) == (Status.STUCK, "Stuck: mail (normal)")
+        gate.set()
+        wait_until(lambda: not wording.explanations(insight.overview(shop)))
+
+
 def test_a_pause_shows_on_a_priority_that_has_no_messages(app):
     app.queue("mail").pause("low")
     [queue] = (now := insight.overview(app)).queues

@@ -28,6 +28,7 @@ MOST_REASONS = 5
 STYLES = {
     Status.NO_WORKER: "bold red",
     Status.FAILING: "bold red",
+    Status.STUCK: "bold red",
     Status.LATE: "bold red",
     Status.PAUSED: "yellow",
     Status.ON_TARGET: "green",

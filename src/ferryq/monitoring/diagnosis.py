@@ -16,6 +16,8 @@ from ferryq.storage.totals import Trend
 ENOUGH_ON_TIME = 0.95
 TOO_MANY_DEAD = 0.1
 """Without a target to miss, a priority fails once several messages die, and over this share."""
+STUCK_AFTER = 600.0
+"""Without a target to miss, a handler is stuck once it has run for this long."""
 NEAR_THE_LIMIT = 0.8
 
 Finding = tuple[Reason, str]
@@ -54,7 +56,9 @@ class Diagnosis:
         if not (view.ready or view.running or view.handling_rate):
             return Status.IDLE
         if view.target is None:
-            return Status.NO_WORKER if self._kinds_without_worker(view) else Status.NO_TARGET
+            if self._kinds_without_worker(view):
+                return Status.NO_WORKER
+            return Status.STUCK if self._stuck_without_target(view) else Status.NO_TARGET
         # A priority that is starved or stuck has no handled messages to be late; its oldest tells.
         missed = view.attainment is not None and view.attainment < ENOUGH_ON_TIME
         return Status.LATE if _is_overdue(view) or missed else Status.ON_TARGET
@@ -74,6 +78,7 @@ class Diagnosis:
             or self._no_worker_for_kind(view)
             or self._outside_hours(view)
             or self._stuck_handler(view)
+            or self._stuck_without_target(view)
             or self._blocked_key(view)
             or self._failing(view)
             or self._at_rate()
@@ -110,11 +115,22 @@ class Diagnosis:
         if not (view.target and _is_overdue(view)):
             return None
         too_long = max(view.target, REPORTED_WITHIN)
-        if (held := self._held_for(view.priority)) > too_long:
-            return Reason.STUCK, f"A handler has been running for about {wording.duration(held)}."
+        if (held := self._held_for(view.priority, self.done)) > too_long:
+            return _running_for(held)
         if not self.done.of(view.priority).handled and self._slots_are_stuck(view, too_long):
             return Reason.STUCK, "Every slot is taken by a handler that is not finishing."
         return None
+
+    def _stuck_without_target(self, view: PriorityView) -> Finding | None:
+        if view.target or not view.running or (view.oldest_age or 0) <= STUCK_AFTER:
+            return None
+        # After a pause, old messages are running before the workers have reported any.
+        if not any(pool.busy for pool in self._pools(view)):
+            return None
+        # A slow handler may have finished nothing in the last minute.
+        records = self.monitor.records(self.queue, self.now - STUCK_AFTER)
+        held = self._held_for(view.priority, Activity.total(done for _, done in records))
+        return _running_for(held) if held > STUCK_AFTER else None
 
     def _blocked_key(self, view: PriorityView) -> Finding | None:
         if not (view.target and view.ready and _is_overdue(view)):
@@ -185,20 +201,22 @@ class Diagnosis:
         front = self.monitor.first_in_line(self.queue, view.priority)
         return [kind for kind in front if kind not in known]
 
-    def _held_for(self, level: int) -> float:
+    def _held_for(self, level: int, lately: Activity) -> float:
         """Estimate for how long a priority's oldest running message has been with its handler.
 
         A claim stores no time. The message will have waited about as long as others lately did.
         """
         age = self.now - self._oldest_running.get(level, self.now)
-        return min(age - longest(self.done.of(level)), self._served_for)
+        return min(age - longest(lately.of(level)), self._served_for)
 
     def _slots_are_stuck(self, view: PriorityView, too_long: float) -> bool:
         pools = self._pools(view)
         if any(pool.busy < pool.size for pool in pools):
             return False
         if self._oldest_running:
-            return all(self._held_for(level) > too_long for level in self._oldest_running)
+            return all(
+                self._held_for(level, self.done) > too_long for level in self._oldest_running
+            )
         is_silent = not any(self.records.get(queue) for pool in pools for queue in pool.queues)
         return is_silent and self._served_for > too_long
 
@@ -219,6 +237,10 @@ class Diagnosis:
     @cached_property
     def _blocked_keys(self) -> list[BlockedKey]:
         return self.monitor.blocked_keys(self.queue)
+
+
+def _running_for(seconds: float) -> Finding:
+    return Reason.STUCK, f"A handler has been running for about {wording.duration(seconds)}."
 
 
 def _is_overdue(view: PriorityView) -> bool:

@@ -15,6 +15,8 @@ class Status(StrEnum):
     """It has messages, or a schedule that is due, and no live worker takes them."""
     FAILING = "failing"
     """Most of its latest attempts failed, many wait to retry or, with no target, many died."""
+    STUCK = "stuck"
+    """It has no target, and a handler has been running for over ten minutes."""
     LATE = "late"
     """Its oldest message is past the target, or under 95% of attempts met it in the last minute."""
     PAUSED = "paused"
@@ -29,7 +31,7 @@ class Status(StrEnum):
     @property
     def needs_attention(self) -> bool:
         """Whether an operator should look at it."""
-        return self in (Status.NO_WORKER, Status.FAILING, Status.LATE)
+        return self in (Status.NO_WORKER, Status.FAILING, Status.STUCK, Status.LATE)
 
 
 class Reason(StrEnum):
@@ -42,7 +44,7 @@ class Reason(StrEnum):
     OUTSIDE_HOURS = "outside its hours"
     """Every pool that serves it is closed."""
     STUCK = "stuck handler"
-    """A handler has run for longer than the target, on its message or in the slots it needs."""
+    """A handler has run for too long, on its message or in the slots that it needs."""
     BLOCKED_KEY = "blocked key"
     """Its late messages are behind an earlier one with their order key."""
     FAILING = "failing"

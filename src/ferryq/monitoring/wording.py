@@ -82,6 +82,7 @@ def verdict(overview: Overview) -> tuple[Status, str]:
     for status, problem in (
         (Status.NO_WORKER, "No running worker takes:"),
         (Status.FAILING, "Failing:"),
+        (Status.STUCK, "Stuck:"),
         (Status.LATE, "Missing the target:"),
     ):
         if found := _having(overview, status):
