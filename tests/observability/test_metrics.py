@@ -1,3 +1,6 @@
+import sqlite3
+from contextlib import closing
+
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -5,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import ferryq
 from ferryq import dashboard
 from ferryq.integrations import prometheus
+from tests.support.waiting import wait_until
 
 NAME = 'a "b"\n\\c'
 
@@ -85,6 +89,16 @@ def test_the_backlog_leaves_out_what_no_worker_could_start(shop, get):
     assert get("/backlog", params={"queue": ["a/b", "new"]}).json()["backlog"] == 3
     assert get("/healthz").status_code == 200
     assert get("/other").status_code == 404
+
+
+def test_the_probe_fails_while_a_write_lock_outlasts_any_send(shop, sqlite_path, get):
+    shop.queue("mail").send(1)
+    with closing(sqlite3.connect(sqlite_path)) as other:
+        other.execute("begin immediate")
+        for seconds, status in [(0, 200), (60, 200), (91, 503)]:
+            shop.store.database.skew.seconds = seconds
+            assert get("/healthz").status_code == status
+    wait_until(lambda: get("/healthz").status_code == 200)
 
 
 def test_a_taken_port_is_refused_in_one_line(shop):

@@ -9,7 +9,7 @@ from ferryq import insight
 from ferryq.brokers.errors import BrokerError
 from ferryq.dashboard import asked
 from ferryq.errors import ConfigError, StorageError
-from ferryq.monitoring.deadline import check_health
+from ferryq.monitoring.deadline import Locked, check_health
 
 
 def _json(value: object) -> Response:
@@ -44,6 +44,8 @@ def health(request: Request) -> Response:
     """Anyone may ask, so the answer names no database."""
     try:
         check_health(asked.app(request))
+    except Locked:
+        return PlainTextResponse("the database is locked\n", 503)
     except StorageError as error:
         failed = "broker" if isinstance(error, BrokerError) else "database"
         return PlainTextResponse(f"the {failed} cannot be read\n", 503)

@@ -4,15 +4,19 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from ferryq.app import App
 from ferryq.errors import Unavailable
 from ferryq.storage.database import failing_fast
+from ferryq.storage.monitor import wait_for_write_lock
 
 DEADLINE = 8.0
 PROBE_DEADLINE = 4.0
+LONGEST_LOCK = 90.0
+"""A write lock that is held for this long makes sends fail."""
 STEP = 0.25
 MOST_OVERDUE = 8
 """Each read that hangs keeps a thread and a connection, so no more begin once this many do."""
@@ -20,6 +24,11 @@ MOST_OVERDUE = 8
 T = TypeVar("T")
 
 _overdue: WeakKeyDictionary[App, deque[Future[Any]]] = WeakKeyDictionary()
+_lock_waits: WeakKeyDictionary[App, tuple[float, Future[None]]] = WeakKeyDictionary()
+
+
+class Locked(Unavailable):
+    """The messages can be read, but one connection keeps all others from writing."""
 
 
 def read_within(app: App, read: Callable[[], T], seconds: float = DEADLINE) -> T:
@@ -41,13 +50,25 @@ def read_within(app: App, read: Callable[[], T], seconds: float = DEADLINE) -> T
 
 
 def check_health(app: App, seconds: float = PROBE_DEADLINE) -> None:
-    """Raise `StorageError` unless the messages can be read within this time."""
+    """Raise `StorageError` if messages cannot be read in this time, or have long been locked."""
 
     def read() -> None:
         with app.store.monitor() as monitor:
             monitor.ping()
 
     read_within(app, read, seconds)
+    if app.store.database.single_writer:
+        _check_write_lock(app)
+
+
+def _check_write_lock(app: App) -> None:
+    """A batch may hold the lock for longer than a probe lasts, so one wait spans many probes."""
+    database = app.store.database
+    since, waiting = _lock_waits.get(app, (0.0, None))
+    if not waiting or waiting.done():
+        _lock_waits[app] = database.now(), _started(partial(wait_for_write_lock, database))
+    elif database.now() - since > LONGEST_LOCK:
+        raise Locked(f"{database.label} is locked; end the other connection's write transaction")
 
 
 def _started(read: Callable[[], T]) -> Future[T]:

@@ -1,6 +1,7 @@
 """All that monitoring reads: what the queues hold, who serves them, and what was done lately."""
 
 from functools import cached_property
+from time import sleep
 from typing import Any
 
 from ferryq.model.claims import Head
@@ -21,8 +22,11 @@ from ferryq.storage import (
 )
 from ferryq.storage.access import Access
 from ferryq.storage.connection import Connection, Kinds
+from ferryq.storage.database import Database
 from ferryq.storage.declarations import Declarations
+from ferryq.storage.errors import Busy
 from ferryq.storage.messages import message_table
+from ferryq.storage.options import WORKERS
 
 FIRST_IN_LINE = 200
 FIRST_WAITING = 5000
@@ -156,3 +160,15 @@ class Monitor:
     def blocked_keys(self, queue: str) -> list[BlockedKey]:
         """Give the order keys with the longest lines."""
         return counting.blocked_keys(self._connection, queue)
+
+
+def wait_for_write_lock(database: Database) -> None:
+    """Return once a worker could have had the database's one write lock. Nothing is written."""
+    while True:
+        try:
+            with database.connection() as connection:
+                connection.begin(WORKERS)
+                connection.rollback()
+                return
+        except Busy:
+            sleep(database.rest())
