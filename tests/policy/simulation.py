@@ -5,7 +5,7 @@ from itertools import count
 from math import inf
 
 from ferryq.model.claims import Head
-from ferryq.model.places import Limits, Places, rows_for, shares_place
+from ferryq.model.places import Limits, Places, Seating, rows_for, shares_place
 from ferryq.model.priority import ALL
 from ferryq.model.rows import Failure, Row
 from ferryq.model.settings import Bounds
@@ -64,6 +64,8 @@ class Simulation:
         self.dead = []
         self.log = []
         self.peek_seconds = 0.0
+        self.carried = {}
+        """What each slot has claimed with its commit, and has yet to report."""
         self._seqs, self._claims = count(1), count(2, 2)
         self._queue_of, self._joins = {}, 0
         self._next_permit_at = defaultdict(float)
@@ -121,7 +123,18 @@ class Simulation:
         self._note_handled(slot, done, seconds)
         self.scheduler.finished(slot, Outcome(unstarted, interrupted=bool(unstarted)))
 
+    def carry_claim(self, slot):
+        """Have a slot's commit take the next claim along, whose answer comes only later."""
+        if claim := slot.buffer.take_next_claim():
+            command = commands.Claim(slot.pool, slot.queue, *claim, Seating())
+            self.carried[slot] = self._claim(command)
+
+    def _report_claim(self, slot):
+        if slot in self.carried:
+            self.scheduler.claimed_with_commit(slot, self.carried.pop(slot))
+
     def _note_handled(self, slot, done, seconds):
+        self._report_claim(slot)
         for row in done:
             del self.claimed[row.seq]
         self.handled += done
@@ -156,6 +169,7 @@ class Simulation:
     def roll_back(self, slot, cause, running=None, fatal=False):
         """End a slot whose batch failed. A message at fault is retried at once, or dies."""
         self.running.remove(slot)
+        self._report_claim(slot)
         running = 0 if len(slot.rows) == 1 else running
         failures = []
         if self.scheduler.rolled_back(slot, Rollback(slot.rows, cause, running, fatal)):

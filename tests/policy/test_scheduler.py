@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 from math import inf
 
 import pytest
@@ -295,15 +296,69 @@ def test_a_place_whose_handler_turns_slow_gives_up_the_rest_of_its_messages():
     assert not slow.buffer
 
 
+# A claim that travels with a commit
+
+
+def carrying(amount):
+    worker = Simulation([transacted(rules=Rules(batch=5), claims_with_commits=True)])
+    sent = worker.send(amount=amount)
+    worker.tick()
+    return worker, sent
+
+
+def test_behind_a_backlog_only_the_first_claim_is_the_loops_own():
+    worker, sent = carrying(50)
+    while worker.running:
+        worker.carry_claim(worker.running[0])
+        worker.finish(worker.running[0], seconds=0.1)
+        worker.tick()
+    assert worker.handled == sent
+    assert kinds_of(worker.log).count(commands.Claim) == 1
+
+
+def test_a_message_that_is_sent_while_the_last_claim_travels_is_not_missed():
+    worker, sent = carrying(7)
+    worker.carry_claim(worker.running[0])
+    sent += worker.send()
+    worker.tick()
+    worker.run_to_the_end()
+    assert worker.handled == sent
+
+
+def test_what_a_travelling_claim_brings_after_a_pause_goes_back():
+    worker, sent = carrying(20)
+    worker.carry_claim(worker.running[0])
+    worker.scheduler.set_paused("orders", ALL)
+    worker.run_to_the_end()
+    assert (worker.handled, worker.claimed) == (sent[:5], {})
+
+
+def test_messages_keep_their_order_whatever_passes_a_travelling_claim():
+    for seed in range(200):
+        chance = random.Random(seed)
+        worker, sent = carrying(100)
+        for _ in range(100):
+            happenings = [partial(worker.advance, chance.choice([0.001, 0.001, 0.3])), worker.tick]
+            for slot in worker.running:
+                happenings += [partial(worker.carry_claim, slot), partial(worker.go_on, slot)]
+                happenings += [partial(worker.finish, slot, chance.choice([None, None, 1]), 1e-5)]
+            chance.choice(happenings)()
+        worker.run_to_the_end()
+        assert worker.handled == sent, f"seed {seed}"
+
+
 # Whatever happens
 
 
 def any_worker(chance):
+    single_writer = chance.random() < 0.5
+
     def any_queue(name):
         options = {
             "aging": chance.choice([None, None, 0.01]),
             "rate_limited": chance.random() < 0.15,
             "limited": chance.random() < 0.4,
+            "claims_with_commits": not single_writer,
         }
         rules = Rules(
             batch=chance.choice([1, 3, 20, "auto"]),
@@ -333,7 +388,7 @@ def any_worker(chance):
     split = chance.choice([[ALL], [ALL, ALL], [BANDS["high"], ALL - BANDS["high"]]])
     pools = [any_pool(str(number), priorities) for number, priorities in enumerate(split)]
     limits = Limits(chance.choice([None, 1, 2, 3]), chance.choice([None, 1, 2]))
-    return Simulation(queues, pools, limits, single_writer=chance.random() < 0.5)
+    return Simulation(queues, pools, limits, single_writer=single_writer)
 
 
 def anything_happens(worker, chance):
@@ -357,7 +412,9 @@ def anything_happens(worker, chance):
         worker.scheduler.recall()
     elif roll < 0.40:
         worker.scheduler.suspend(queue, 0.1)
-    elif slot and slot.batch and roll < 0.55:
+    elif slot and slot.batch and roll < 0.47:
+        worker.carry_claim(slot)
+    elif slot and slot.batch and roll < 0.57:
         running = chance.choice([None, chance.randrange(len(slot.rows))])
         worker.roll_back(slot, chance.choice(list(Abort)), running, fatal=chance.random() < 0.3)
     elif slot and not slot.batch and slot.buffer.is_below(slot.rows[0], slot.preempt_below):

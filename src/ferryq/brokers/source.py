@@ -6,7 +6,7 @@ database's source serves, so retries, crashes and dead letters have no rule here
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
@@ -24,7 +24,7 @@ from ferryq.brokers.receivers import Receivers
 from ferryq.brokers.relay import Relay
 from ferryq.brokers.relay_threads import WorkerRelay
 from ferryq.errors import StorageError
-from ferryq.model.claims import Head, Take
+from ferryq.model.claims import Allowance, Head, Take
 from ferryq.model.rows import Reply, Row
 from ferryq.storage import replies, settlement
 from ferryq.storage.connection import Connection, Kinds
@@ -34,7 +34,6 @@ from ferryq.storage.database_source import DatabaseSource
 from ferryq.storage.declarations import Catalog, Declarations
 from ferryq.storage.maintenance import HeartbeatAnswer
 from ferryq.storage.notifications import Listener, Notification
-from ferryq.storage.order_keys import Successor
 from ferryq.storage.source import Interest, Outcomes
 from ferryq.storage.transaction import Transaction
 from ferryq.storage.wake_pipe import WakePipe
@@ -46,7 +45,8 @@ class BrokerSource:
     def __init__(self, parked: DatabaseSource, broker: Broker) -> None:
         self._parked, self._broker, self._catalog = parked, broker, Catalog()
         self.coordinator, self.database = parked.coordinator, parked.database
-        self.interests: Mapping[str, Interest] = {}
+        self.stored, self.claims_with_commits = parked.stored, False
+        self._interests: Mapping[str, Interest] = {}
         self._declarations = Declarations(-1, {})
         self._arrivals = WakePipe()
         self._receivers = Receivers(broker, self._arrivals.wake)
@@ -61,12 +61,10 @@ class BrokerSource:
         self._settling = threading.Lock()
         """A timeout must not settle a message while its checkpoint is parking it."""
 
-    def require(self, feature: str) -> None:
-        self._broker.require(feature)
-
-    def listen(self) -> Listener:
+    def listen(self, interests: Mapping[str, Interest]) -> Listener:
+        self._interests = interests
         self._relay.start()
-        return BrokerListener(self._parked.listen(), self._arrivals, self._receivers, self._relay)
+        return BrokerListener(self.database.listen(), self._arrivals, self._receivers, self._relay)
 
     def heartbeat(self, queues: list[str]) -> HeartbeatAnswer:
         heartbeat = self._parked.heartbeat(queues)
@@ -83,18 +81,18 @@ class BrokerSource:
                 heartbeat.tops[queue] = max(top, heartbeat.tops.get(queue, top))
         if self._sweep_due or self._unreported() is not None:
             # The worker calls `promote` once it is free to write.
-            heartbeat.due[next(iter(self.interests))] = 0.0
+            heartbeat.due[next(iter(self._interests))] = 0.0
         return heartbeat
 
     def _follow_declarations(self) -> None:
         if self._declarations.revision != self.coordinator.revision:
             with self.database.connection() as connection:
                 self._declarations = declared = self._catalog.current(connection)
-            queues = list(filter(is_carried, self.interests))
+            queues = list(filter(is_carried, self._interests))
             self._broker.check(own_layout(declared, queue) for queue in queues)
             if any(declared[it].topic and declared[it].priority_rules for it in queues):
                 self._broker.require("priority_rules on a subscription")
-        self._receivers.follow(self._declarations, self.interests)
+        self._receivers.follow(self._declarations, self._interests)
 
     def _unreported(self) -> dict[str, dict[str, HeldCounts]] | None:
         """Count what is held of each queue, or give None if that is what was last reported."""
@@ -117,7 +115,7 @@ class BrokerSource:
         if self._receivers.opening:
             return False
         with self.database.connection() as connection:
-            destinations = {self._declarations[queue].topic or queue for queue in self.interests}
+            destinations = {self._declarations[queue].topic or queue for queue in self._interests}
             if self._relay.has_pending(connection, destinations, self._last_settled):
                 return False
         return self._depth_polls.take_turn() and all(
@@ -143,11 +141,11 @@ class BrokerSource:
         receiver = self._receivers.get(queue)
         return parked + receiver.heads(depth) if receiver else parked
 
-    def tenants(self, queue: str, kinds: Kinds, priority: int, first: str, most: int) -> list[str]:
-        return self._parked.tenants(queue, kinds, priority, first, most)
-
-    def oldest(self, queue: str, priority: int) -> float | None:
-        return self._parked.oldest(queue, priority)
+    def allowance(self, queue: str) -> Allowance:
+        if not (receiver := self._receivers.get(queue)):
+            return self._parked.allowance(queue)
+        # The other half of what a receiver may hold refills meanwhile.
+        return Allowance(now=receiver.claimable(), ahead=receiver.capacity // 2)
 
     def claim(
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
@@ -184,20 +182,6 @@ class BrokerSource:
                 for each in held:
                     each.looks_new = each.row.token in new
 
-    def claim_successors(
-        self, queue: str, heads: list[Row], each: int, may_follow: Callable[[Successor], bool]
-    ) -> list[Row]:
-        return self._parked.claim_successors(queue, heads, each, may_follow)
-
-    def most_ahead(self, queue: str) -> int:
-        # The other half of what a receiver may hold refills meanwhile.
-        receiver = self._receivers.get(queue)
-        return receiver.capacity // 2 if receiver else self._parked.most_ahead(queue)
-
-    def claimable(self, queue: str, wanted: int) -> int:
-        receiver = self._receivers.get(queue)
-        return min(wanted, receiver.claimable()) if receiver else wanted
-
     # Parking
 
     def _park_unrunnable(self, receiver: Receiver) -> None:
@@ -215,7 +199,7 @@ class BrokerSource:
         return parking.park(connection, queue, [each.row for each in held], window, claim)
 
     def save(self, queue: str, row: Row) -> None:
-        if stored := self._stored(row):
+        if stored := self._in_database(row):
             self._parked.save(queue, replace(stored, extras=row.extras))
             return
         # A broker cannot keep progress, so a delivery is parked at its first checkpoint.
@@ -223,7 +207,7 @@ class BrokerSource:
             receiver = self._receivers.get(queue)
             if not receiver or not (held := receiver.unsettled([row])):
                 return
-            with self._parked.new_claim() as claim, self.database.transaction() as connection:
+            with self.stored.new_claim() as claim, self.database.transaction() as connection:
                 # Nobody would recover the claim of a worker that has already been dismissed.
                 if not connection.fetch("receipts.lock_worker", worker=self.coordinator.worker):
                     return
@@ -232,7 +216,7 @@ class BrokerSource:
                 self._checkpointed[row.seq] = copy
             receiver.complete(held)
 
-    def _stored(self, row: Row) -> Row | None:
+    def _in_database(self, row: Row) -> Row | None:
         """Give the row as the database has it, or None if only the broker has the message."""
         return self._checkpointed.get(row.seq) if isinstance(row, DeliveredRow) else row
 
@@ -289,16 +273,16 @@ class BrokerSource:
 
     def _stored_part(self, outcomes: Outcomes) -> Outcomes:
         """Give the part of some outcomes that the database's source must settle."""
-        handled = list(filter(None, map(self._stored, outcomes.handled)))
+        handled = list(filter(None, map(self._in_database, outcomes.handled)))
         if outcomes.replies and not handled:
             # Replies are stored with an acknowledgement, which finds nothing to delete here.
             handled = outcomes.handled
         failures = [
             replace(failure, row=row)
             for failure in outcomes.failures
-            if (row := self._stored(failure.row))
+            if (row := self._in_database(failure.row))
         ]
-        released = list(filter(None, map(self._stored, outcomes.released)))
+        released = list(filter(None, map(self._in_database, outcomes.released)))
         return Outcomes(handled, outcomes.replies, failures, released)
 
     def _settle_deliveries(self, receiver: Receiver, outcomes: Outcomes) -> None:

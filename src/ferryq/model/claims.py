@@ -19,3 +19,20 @@ class Take(NamedTuple):
     tenant: str
     after: int
     limit: int
+
+
+class NextClaim(NamedTuple):
+    """A claim that travels with a batch's commit, for up to `limit` rows or `room` bytes."""
+
+    takes: list[Take]
+    limit: int
+    room: int
+
+
+class Allowance(NamedTuple):
+    """How many rows a source lets a worker claim."""
+
+    now: float
+    """Until some of those that it holds are settled."""
+    ahead: int
+    """Beyond those that can start."""

@@ -22,7 +22,7 @@ class ClaimRequest:
     kinds: Kinds
     limit: int
     byte_limit: int
-    durable: bool
+    durable: bool = False
 
 
 def is_selective(kinds: Kinds) -> bool:

@@ -205,6 +205,13 @@ class Connection(ABC):
     def commit(self) -> None:
         """Commit, and send the transaction's notifications."""
 
+    def commit_and_fetch(self, name: str, /, **params: Any) -> list[Any] | None:
+        """Commit, and in the same round trip run a named statement as a transaction of its own.
+
+        Only the commit can raise. None means that the statement failed, or may have.
+        """
+        raise NotImplementedError("only Ferryq's own connections to PostgreSQL pipeline")
+
     @abstractmethod
     def rollback(self) -> None:
         """Undo the open transaction, if any. It never raises: a broken one is not reused."""

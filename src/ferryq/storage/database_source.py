@@ -1,17 +1,13 @@
 """A worker's messages when they are rows of the database that its handlers write to."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Mapping
+from math import inf
 
-from ferryq.errors import StorageError
-from ferryq.model.claims import Head, Take
-from ferryq.model.places import Limits, Seating
+from ferryq.model.claims import Allowance, Head, Take
 from ferryq.model.rows import Reply, Row
 from ferryq.policy.sizing import MOST_AHEAD
 from ferryq.storage import (
     cancelling,
-    counting,
     debouncing,
     maintenance,
     order_keys,
@@ -19,18 +15,13 @@ from ferryq.storage import (
     replies,
     settlement,
 )
-from ferryq.storage.claim import ClaimRequest, is_selective
 from ferryq.storage.connection import Connection, Kinds
 from ferryq.storage.coordinator import CLAIMS_PER_WORKER, UNSYNCED, Coordinator
-from ferryq.storage.errors import Busy
-from ferryq.storage.messages import message_table
 from ferryq.storage.notifications import Listener, Notification
 from ferryq.storage.options import WORKERS
-from ferryq.storage.source import Interest, Outcomes, Outdated
+from ferryq.storage.ready_messages import ReadyMessages
+from ferryq.storage.source import Interest, Outcomes
 from ferryq.storage.transaction import Transaction
-
-AGED_TENANTS = 200
-APART = Seating()
 
 
 class DatabaseSource:
@@ -38,16 +29,10 @@ class DatabaseSource:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self.coordinator, self.database = coordinator, coordinator.database
-        self.interests: Mapping[str, Interest] = {}
-        self.limits: dict[str, Limits] = {}
-        """Those of each queue that the worker claims through a `Limiter`."""
-        self._numbers = count()
-        self._doubtful: list[int] = []
+        self.stored = ReadyMessages(coordinator)
+        self.claims_with_commits = not self.database.single_writer
 
-    def require(self, feature: str) -> None:
-        """A database supports every feature."""
-
-    def listen(self) -> Listener:
+    def listen(self, interests: Mapping[str, Interest]) -> Listener:
         return self.database.listen()
 
     def heartbeat(self, queues: list[str]) -> maintenance.HeartbeatAnswer:
@@ -60,11 +45,7 @@ class DatabaseSource:
                 self.database.now() + self.coordinator.lease,
                 queues,
             )
-        while self._doubtful:
-            with self.coordinator.transaction() as connection:
-                token = self._doubtful[-1]
-                settlement.release_claims(connection, token, token, lapsed=False)
-            self._doubtful.pop()
+        self.stored.release_doubtful()
         return heartbeat
 
     def close(self) -> None:
@@ -73,85 +54,15 @@ class DatabaseSource:
     # Claiming
 
     def heads(self, queue: str, kinds: Kinds, depth: int) -> list[Head]:
-        with self.database.connection() as connection:
-            connection.catch_up()
-            kinds = self.coordinator.own_kinds(connection, queue, kinds)
-            return message_table(connection).heads(queue, kinds, depth)
+        return self.stored.heads(queue, kinds, depth)
 
-    def tenants(self, queue: str, kinds: Kinds, priority: int, first: str, most: int) -> list[str]:
-        name = "messages.tenants_by_kind" if is_selective(kinds) else "messages.tenants"
-        with self.database.connection() as connection:
-            rows = connection.fetch(
-                name, queue=queue, kinds=kinds, priority=priority, first=first, most=most
-            )
-        return [tenant for (tenant,) in rows]
-
-    def oldest(self, queue: str, priority: int) -> float | None:
-        with self.database.connection() as connection:
-            return counting.oldest_of_tenants(connection, queue, priority, AGED_TENANTS)
+    def allowance(self, queue: str) -> Allowance:
+        return Allowance(now=inf, ahead=MOST_AHEAD)
 
     def claim(
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
     ) -> list[Row]:
-        with self.database.connection() as connection, self.new_claim() as token:
-            return self.claim_as(token, connection, queue, takes, kinds, limit, room, durable)
-
-    def claim_as(
-        self,
-        token: int,
-        connection: Connection,
-        queue: str,
-        takes: list[Take],
-        kinds: Kinds,
-        limit: int,
-        room: int,
-        durable: bool,
-    ) -> list[Row]:
-        """Claim under a token, in the connection's transaction if it has one."""
-        coordinator = self.coordinator
-        claim = ClaimRequest(
-            token=token,
-            worker=coordinator.worker,
-            revision=coordinator.revision,
-            queue=queue,
-            takes=takes,
-            kinds=coordinator.own_kinds(connection, queue, kinds),
-            limit=limit,
-            byte_limit=room,
-            durable=durable,
-        )
-        if (rows := message_table(connection).claim(claim)) is None:
-            raise Outdated
-        return rows
-
-    @contextmanager
-    def new_claim(self, seating: Seating = APART) -> Iterator[int]:
-        """Yield the token for a claim that the caller commits. It is odd for a shared place."""
-        number = (2 * next(self._numbers) + seating.together) % CLAIMS_PER_WORKER
-        token = seating.joins or self.coordinator.worker * CLAIMS_PER_WORKER + number
-        with self._doubting(token):
-            yield token
-
-    def claim_successors(
-        self,
-        queue: str,
-        heads: list[Row],
-        each: int,
-        may_follow: Callable[[order_keys.Successor], bool],
-    ) -> list[Row]:
-        with self._doubting(heads[0].claim), self.coordinator.transaction(UNSYNCED) as connection:
-            return order_keys.claim_successors(connection, queue, heads, each, may_follow)
-
-    @contextmanager
-    def _doubting(self, token: int) -> Iterator[None]:
-        """A claim may have committed although its answer never came."""
-        try:
-            yield
-        except (Busy, Outdated):
-            raise
-        except StorageError:
-            self._doubtful.append(token)
-            raise
+        return self.stored.claim(queue, takes, kinds, limit, room, durable=durable)
 
     def promote(self, queue: str) -> float | None:
         with self.database.connection() as connection:
@@ -167,12 +78,6 @@ class DatabaseSource:
                 if has_turns and order_keys.admit(connection, queue, debouncing.replace_waiting):
                     return self.database.now()
         return maintenance.earliest(due, tick_at)
-
-    def most_ahead(self, queue: str) -> int:
-        return MOST_AHEAD
-
-    def claimable(self, queue: str, wanted: int) -> int:
-        return wanted
 
     def exhausted(self) -> bool:
         return True
@@ -202,7 +107,7 @@ class DatabaseSource:
         replies.store(transaction.connection, answers)
 
     def _announce_places(self, connection: Connection, queue: str) -> None:
-        if queue in self.limits and self.limits[queue].counts_places:
+        if (limits := self.stored.limits.get(queue)) and limits.counts_places:
             connection.notifications.add(Notification("freed", queue))
 
     def confirm(self, queue: str, rows: list[Row]) -> None:
@@ -222,5 +127,6 @@ class DatabaseSource:
                 each.cancelled |= settlement.fail(connection, queue, each.failures)
                 if each.released:
                     settlement.release(connection, queue, each.released)
-                    if queue in self.limits and (rate := self.limits[queue].rate_per_tenant):
+                    limits = self.stored.limits.get(queue)
+                    if limits and (rate := limits.rate_per_tenant):
                         permits.refund(connection, queue, rate, each.released)

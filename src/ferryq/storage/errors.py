@@ -9,6 +9,10 @@ class ClaimLost(StorageError):
     """Another worker has recovered a message, so this one must not commit it."""
 
 
+class Outdated(StorageError):
+    """The worker must register again, or read the declarations again, before it claims."""
+
+
 class Busy(StorageError):
     """Another transaction holds a lock that a worker needs. It will try again soon."""
 

@@ -14,8 +14,8 @@ from ferryq.policy.courtesy import LEFT_FOR, Courtesy, Owner
 from ferryq.storage import permits
 from ferryq.storage.connection import Connection, Kinds
 from ferryq.storage.coordinator import UNSYNCED
-from ferryq.storage.database_source import DatabaseSource
 from ferryq.storage.options import WORKERS
+from ferryq.storage.ready_messages import ReadyMessages
 
 # A freed place is announced. This is for when that notification is lost.
 LOOK_AGAIN_AFTER = 1.0
@@ -32,17 +32,17 @@ class Limiter:
     counts again, under a lock that all workers take.
     """
 
-    def __init__(self, source: DatabaseSource, queue: str, limits: Limits, lump: int) -> None:
+    def __init__(self, ready: ReadyMessages, queue: str, limits: Limits, lump: int) -> None:
         """`lump` is how many permits a tenant may take at once, and then wait for."""
-        self._source, self._database = source, source.database
+        self._ready, self._database = ready, ready.database
         self._queue, self._limits, self._lump = queue, limits, lump
         self._places = Places(limits)
         self._courtesies: defaultdict[str, Courtesy] = defaultdict(Courtesy)
         self._left: list[Owner] = []
         self._no_search_until: dict[int, float] = {}
         self._forget_at = 0.0
-        source.limits[queue] = limits
-        source.coordinator.details["limits"] = source.limits
+        ready.limits[queue] = limits
+        ready.coordinator.details["limits"] = ready.limits
 
     @property
     def look_again_at(self) -> float:
@@ -53,7 +53,7 @@ class Limiter:
         """Note the priorities whose ready messages a pool cannot run, and should let go first."""
         wanted: set[Owner] = {None} if priorities and self._limits.max_running else set()
         for priority in priorities if self._limits.max_running_per_tenant else ():
-            wanted.update(self._source.tenants(self._queue, None, priority, "", MANY_TENANTS))
+            wanted.update(self._ready.tenants(self._queue, None, priority, "", MANY_TENANTS))
         self._courtesies[pool].wanted = wanted
 
     def claimable(self, pool: str, wanted: int, seating: Seating) -> int:
@@ -79,7 +79,7 @@ class Limiter:
         for start, end in [(first, None), ("", first)] if first else [("", None)]:
             size = most - len(found) + min(len(self._places.taken), MANY_TENANTS)
             while size and len(found) < most:
-                page = self._source.tenants(self._queue, kinds, priority, start, size)
+                page = self._ready.tenants(self._queue, kinds, priority, start, size)
                 names = [name for name in page if end is None or name < end]
                 for name, free_at in self._free_at(names, now).items():
                     if free_at <= now:
@@ -112,11 +112,11 @@ class Limiter:
         durable: bool,
     ) -> list[Row]:
         """Claim as much of the takes as the limits allow."""
-        source, queue = self._source, self._queue
+        ready, queue = self._ready, self._queue
         options = WORKERS if durable and not self._database.single_writer else UNSYNCED
         with (
-            source.new_claim(seating) as token,
-            source.coordinator.transaction(options) as connection,
+            ready.new_claim(seating) as token,
+            ready.coordinator.transaction(options) as connection,
         ):
             places = _places(connection, queue, self._limits, seating.joins, locks=True)
             places.taken.update(self._left)
@@ -125,7 +125,7 @@ class Limiter:
             takes = self._allowed(takes, places, spent, now, seating)
             if not (takes and (limit := rows_for(places.free(), limit, seating))):
                 return []
-            rows = source.claim_as(token, connection, queue, takes, kinds, limit, room, durable)
+            rows = ready.claim_as(token, connection, queue, takes, kinds, limit, room, durable)
             self._spend(connection, rows, spent)
         if not seating.together:
             places.taken.update([None] * len(rows) + [row.tenant for row in rows])

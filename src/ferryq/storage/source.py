@@ -4,20 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ferryq.errors import StorageError
-from ferryq.model.claims import Head, Take
+from ferryq.model.claims import Allowance, Head, Take
 from ferryq.model.rows import Failure, Reply, Row
 from ferryq.storage.connection import Kinds
 from ferryq.storage.coordinator import Coordinator
 from ferryq.storage.database import Database
 from ferryq.storage.maintenance import HeartbeatAnswer
 from ferryq.storage.notifications import Listener
-from ferryq.storage.order_keys import Successor
+from ferryq.storage.ready_messages import ReadyMessages
 from ferryq.storage.transaction import Transaction
-
-
-class Outdated(StorageError):
-    """The worker must register again, or read the declarations again, before it claims."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +43,13 @@ class Source(Protocol):
 
     coordinator: Coordinator
     database: Database
-    interests: Mapping[str, Interest]
-    """What the worker takes of each queue. The worker sets it before it listens."""
+    stored: ReadyMessages
+    """The messages that the database holds. Only those have tenants, order keys and limits."""
+    claims_with_commits: bool
+    """Whether a batch's commit can take the next claim along."""
 
-    def require(self, feature: str) -> None:
-        """Refuse a feature by name if what carries the messages cannot support it."""
-
-    def listen(self) -> Listener:
-        """Start listening for new messages."""
+    def listen(self, interests: Mapping[str, Interest]) -> Listener:
+        """Start listening for new messages, given what the worker takes of each queue."""
 
     def heartbeat(self, queues: list[str]) -> HeartbeatAnswer:
         """Renew the lease, and look for whatever a notification may have failed to tell."""
@@ -74,27 +68,13 @@ class Source(Protocol):
     def heads(self, queue: str, kinds: Kinds, depth: int) -> list[Head]:
         """Give the first `depth` ready messages of each priority."""
 
-    def tenants(self, queue: str, kinds: Kinds, priority: int, first: str, most: int) -> list[str]:
-        """Give the tenants that have ready messages of a priority, by name from `first` on."""
-
-    def oldest(self, queue: str, priority: int) -> float | None:
-        """Tell when the longest-waiting of the tenants' first messages became ready."""
+    def allowance(self, queue: str) -> Allowance:
+        """Tell how many rows the worker may claim."""
 
     def claim(
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
     ) -> list[Row]:
         """Claim up to `limit` rows, stopping once their bodies fill `room` bytes."""
-
-    def claim_successors(
-        self, queue: str, heads: list[Row], each: int, may_follow: Callable[[Successor], bool]
-    ) -> list[Row]:
-        """Claim the messages that follow some claimed ones under their order keys."""
-
-    def most_ahead(self, queue: str) -> int:
-        """Tell how many rows may be claimed beyond those that can start."""
-
-    def claimable(self, queue: str, wanted: int) -> int:
-        """Tell how many of the wanted rows may be claimed until some that are held are settled."""
 
     def save(self, queue: str, row: Row) -> None:
         """Store a claimed row's progress and crash count."""

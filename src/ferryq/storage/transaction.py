@@ -62,11 +62,13 @@ class Transaction:
         """Tell whether it keeps another writer out, who has waited long enough."""
         return self.connection.writer_waiting()
 
-    def commit(self) -> set[Notification]:
-        """Commit, and give the notifications that were sent with it."""
-        notifications = set(self.connection.notifications)
+    @property
+    def notifications(self) -> set[Notification]:
+        """Those that its commit will send."""
+        return set(self.connection.notifications)
+
+    def commit(self) -> None:
         self.connection.commit()
-        return notifications
 
     def roll_back(self, error: BaseException | None = None) -> Diagnosis:
         """Undo it, and diagnose the error that ended it. This never raises."""

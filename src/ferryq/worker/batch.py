@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn
 
 from ferryq.errors import TransactionError
 from ferryq.message import Message
+from ferryq.model.claims import NextClaim
 from ferryq.model.rows import Reply, Row
 from ferryq.policy.batching import BatchPlan, Closed
 from ferryq.policy.scheduler.slot import Slot
@@ -20,7 +21,7 @@ from ferryq.storage.transaction import Transaction
 from ferryq.worker.delivery import Call, Deliveries, rows_of
 from ferryq.worker.failures import Failed, HandlerTimeout, Undeliverable, log, named_by
 from ferryq.worker.handlers import Handler
-from ferryq.worker.runner import Services
+from ferryq.worker.runner import Claimed, Services
 from ferryq.worker.running_calls import Entry
 from ferryq.worker.steps import Step, Steps, blocking
 from ferryq.worker.wakeups import LOOK_EVERY
@@ -63,6 +64,8 @@ class Batch:
         """Set if the error was the database's doing."""
         self.sender: Row | None = None
         """The row whose handler sent a pipelined write that failed."""
+        self.claimed: Claimed | None = None
+        """What the claim that travelled with its commit has brought."""
         self.pipeline_failed = self.notified = False
         self.began_at: float | None = None
         self.handling_seconds = self.round_trip_seconds = 0.0
@@ -232,11 +235,23 @@ class Batch:
         if not self.handled:
             self._transaction.roll_back()
             return
-        notifications = self._transaction.commit()
+        notifications = self._transaction.notifications
+        if claim := self._claim_to_carry():
+            stored, kinds = self._source.stored, self._deliveries.kinds
+            rows = stored.commit_and_claim(self._transaction, self.queue, kinds, claim)
+            self.claimed = None if rows is None else Claimed(rows)
+        else:
+            self._transaction.commit()
         self.round_trip_seconds = self._transaction.round_trip_seconds
         self._source.confirm(self.queue, self.handled)
         self._services.wakeups.notify(notifications)
         self.notified = any(each.about != "reply" for each in notifications)
+
+    def _claim_to_carry(self) -> NextClaim | None:
+        """Take the scheduler's next claim, unless work that is more urgent would wait for it."""
+        slot = self._slot
+        in_a_hurry = self.closed or slot.buffer.is_below(self.rows[-1], slot.buffer.barrier)
+        return None if in_a_hurry else slot.buffer.take_next_claim()
 
     def _roll_back(self, error: BaseException) -> None:
         if self.decide("slot"):

@@ -18,7 +18,6 @@ from ferryq.policy.scheduler.commands import (
     TakePermit,
 )
 from ferryq.policy.scheduler.scheduler import Scheduler
-from ferryq.storage.database_source import DatabaseSource
 from ferryq.storage.limits import Limiter
 from ferryq.storage.order_keys import Successor
 from ferryq.storage.source import Source
@@ -33,7 +32,9 @@ class Claims:
         self._scheduler, self._source, self._meter = scheduler, source, meter
         self._queues, self._supervision = plan.queues, plan.supervision
         self._limiters = {
-            name: _limiter(source, it) for name, it in plan.queues.items() if it.limits.names
+            name: Limiter(source.stored, name, it.limits, it.lump(it.limits.rate_per_tenant))
+            for name, it in plan.queues.items()
+            if it.limits.names
         }
 
     def peek(self, peek: Peek) -> None:
@@ -57,7 +58,7 @@ class Claims:
     def _with_true_ages(self, queue: str, heads: list[Head]) -> list[Head]:
         """Heads come tenant by tenant, so the oldest message may be another tenant's."""
         tenanted = {head.priority for head in heads if head.tenanted}
-        oldest = {priority: self._source.oldest(queue, priority) for priority in tenanted}
+        oldest = {priority: self._source.stored.oldest(queue, priority) for priority in tenanted}
         heads = [it._replace(ready_at=oldest.get(it.priority) or it.ready_at) for it in heads]
         now = self._source.database.now()
         for head in {head.priority: head for head in reversed(heads)}.values():
@@ -72,7 +73,7 @@ class Claims:
             return
 
         def tenants_from(first: str, limit: int) -> list[str]:
-            return self._source.tenants(search.queue, kinds, search.priority, first, limit)
+            return self._source.stored.tenants(search.queue, kinds, search.priority, first, limit)
 
         tenants = tenants_from(search.first, search.limit)
         if search.first and (missing := search.limit - len(tenants)):
@@ -81,14 +82,15 @@ class Claims:
 
     def reserve(self, reserve: Reserve) -> None:
         source, queue = self._source, self._queues[reserve.queue]
-        granted, next_at = max(source.claimable(queue.name, reserve.wanted), reserve.least), -inf
+        allowance = source.allowance(queue.name)
+        granted, next_at = max(int(min(reserve.wanted, allowance.now)), reserve.least), -inf
         limiter = self._limiters.get(queue.name)
         if limiter and not (granted := limiter.claimable(reserve.pool, granted, reserve.seating)):
             next_at = limiter.look_again_at
         if (rate := queue.rate) and granted and not queue.longest_list:
             lump = queue.lump(rate)
             granted, next_at = source.coordinator.take_permits(queue.name, rate, granted, lump)
-        self._scheduler.reserved(reserve, granted, next_at, source.most_ahead(queue.name))
+        self._scheduler.reserved(reserve, granted, next_at, allowance.ahead)
 
     def take_permit(self, take: TakePermit) -> None:
         rate = self._queues[take.queue].rate
@@ -100,7 +102,7 @@ class Claims:
         source, queue = self._source, self._queues[adjust.queue]
         assert queue.rate
         next_at = source.coordinator.adjust_permits(queue.name, queue.rate, adjust.extra)
-        self._scheduler.reserved(adjust, 0, next_at, source.most_ahead(queue.name))
+        self._scheduler.reserved(adjust, 0, next_at, source.allowance(queue.name).ahead)
 
     def claim(self, claim: Claim) -> None:
         queue = self._queues[claim.queue]
@@ -128,9 +130,9 @@ class Claims:
                 and row.size <= claim.room // claim.limit
             )
 
-        source, keys = self._source, len(claim.heads)
+        stored, keys = self._source.stored, len(claim.heads)
         each = self._allowed(claim.limit + keys - 1) // keys
-        rows = source.claim_successors(claim.queue, claim.heads, each, may_follow) if each else []
+        rows = stored.claim_successors(claim.queue, claim.heads, each, may_follow) if each else []
         self._scheduler.claimed_successors(claim, self._counted(rows))
 
     def _allowed(self, wanted: int) -> int:
@@ -147,10 +149,3 @@ class Claims:
         save.row.crashes = save.crashes
         with suppress(Cancelled):  # The next heartbeat finds that out too.
             self._source.save(save.queue, save.row)
-
-
-def _limiter(source: Source, queue: QueuePlan) -> Limiter:
-    for setting in queue.limits.names:
-        source.require(setting)
-    assert isinstance(source, DatabaseSource)
-    return Limiter(source, queue.name, queue.limits, queue.lump(queue.limits.rate_per_tenant))

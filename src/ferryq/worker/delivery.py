@@ -28,11 +28,12 @@ class Deliveries:
         self, queue: QueuePlan, now: Callable[[], float], cancelled: Container[tuple[int, int]] = ()
     ) -> None:
         self._queue, self._now, self._cancelled = queue, now, cancelled
+        self.kinds = queue.kinds
         self._by_kind, self._fallback = queue.handlers, queue.handlers.get(None)
         self.has_async_batches = any(it.has_async_tx for it in queue.handlers.values())
         self._has_one_form = len({handler.form for handler in queue.handlers.values()}) == 1
 
-    def traits(self, *, lingers: bool) -> QueueTraits:
+    def traits(self, *, lingers: bool, claims_with_commits: bool) -> QueueTraits:
         """Describe the queue. A drain expects nothing more, so its lists should not linger."""
         queue = self._queue
         lists = {
@@ -53,6 +54,8 @@ class Deliveries:
             rate_counts_calls=queue.rate is not None and bool(lists),
             longest_list=queue.longest_list,
             list_rules=lambda row: by_kind.get(row.kind, fallback),
+            # Which ticks of a timer are this app's own takes a look of its own.
+            claims_with_commits=claims_with_commits and not queue.timer,
             limited=bool(queue.limits.names),
         )
 

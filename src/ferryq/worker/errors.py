@@ -7,8 +7,7 @@ from time import monotonic
 
 from ferryq.errors import CommitUnknown, StorageError, Unavailable
 from ferryq.policy.scheduler.scheduler import Scheduler
-from ferryq.storage.errors import Busy, ClaimLost
-from ferryq.storage.source import Outdated
+from ferryq.storage.errors import Busy, ClaimLost, Outdated
 from ferryq.worker.failures import log
 
 RETRY_WHEN_BUSY = 0.001

@@ -10,8 +10,8 @@ from ferryq.errors import StorageError
 from ferryq.policy.scheduler import commands
 from ferryq.policy.scheduler.scheduler import Scheduler
 from ferryq.storage import history
-from ferryq.storage.errors import Busy
-from ferryq.storage.source import Interest, Outdated, Source
+from ferryq.storage.errors import Busy, Outdated
+from ferryq.storage.source import Interest, Source
 from ferryq.worker.claims import Claims
 from ferryq.worker.delivery import Deliveries
 from ferryq.worker.errors import PASSING, RETRY_WHEN_BUSY, StorageErrors
@@ -42,9 +42,16 @@ class Loop:
         deliveries = {
             name: Deliveries(queue, now, services.cancelled) for name, queue in plan.queues.items()
         }
+        # A process that is to be recycled counts its claims, so they must all pass the loop.
+        is_counted = plan.supervision and plan.supervision.claims_left is not None
+        carries = source.claims_with_commits and not is_counted
+        traits = {
+            name: each.traits(lingers=not plan.drains, claims_with_commits=carries)
+            for name, each in deliveries.items()
+        }
         self._scheduler = scheduler = Scheduler(
             plan.pools,
-            {name: each.traits(lingers=not plan.drains) for name, each in deliveries.items()},
+            traits,
             single_writer=source.database.single_writer,
             most_slots=plan.most_slots,
         )
@@ -65,20 +72,21 @@ class Loop:
         self._deadlines = [inf]
         """Appended to, so that one `stop` cannot undo another that interrupts it."""
         source.coordinator.on_commit = self._wakeups.notify
-        source.interests = {
-            name: Interest(queue.kinds, plan.at_once(name), partial(scheduler.priorities, name))
-            for name, queue in plan.queues.items()
-        }
 
     def open(self) -> None:
         """Connect, listen and enter the lifespans, so that a wrong setting fails here."""
+        plan, priorities = self._plan, self._scheduler.priorities
+        interests = {
+            name: Interest(queue.kinds, plan.at_once(name), partial(priorities, name))
+            for name, queue in plan.queues.items()
+        }
         try:
-            self._wakeups.listener = self._source.listen()
+            self._wakeups.listener = self._source.listen(interests)
             self._heartbeat.start()
             with suppress(*PASSING):  # The loop tries again.
                 self._tell_time()
                 self._heartbeat.beat_if_due()
-            for lifespan in self._plan.lifespans:
+            for lifespan in plan.lifespans:
                 manager = lifespan()
                 if isinstance(manager, AbstractAsyncContextManager):
                     manager = self._services.executors.holding(manager)

@@ -43,6 +43,13 @@ class Committed:
     at: float
 
 
+@dataclass
+class Claimed:
+    """The claim that travelled with a batch's commit has brought these rows."""
+
+    rows: list[Row]
+
+
 class Paused:
     """A handler has paused at a checkpoint."""
 
@@ -69,7 +76,7 @@ class Returned:
     """A handler that was given up has returned at last."""
 
 
-Report = Handled | Committed | Paused | Ended | Returned
+Report = Handled | Committed | Claimed | Paused | Ended | Returned
 
 
 @dataclass

@@ -15,7 +15,16 @@ from ferryq.worker.handlers import Form
 from ferryq.worker.lists import AsyncListRunner, ListRunner
 from ferryq.worker.meter import Meter
 from ferryq.worker.plain import AsyncRunner, PlainRunner
-from ferryq.worker.runner import Committed, Ended, Handled, Paused, Returned, Runner, Services
+from ferryq.worker.runner import (
+    Claimed,
+    Committed,
+    Ended,
+    Handled,
+    Paused,
+    Returned,
+    Runner,
+    Services,
+)
 from ferryq.worker.settlement import Settlement
 from ferryq.worker.transacted import AsyncTransactedRunner, TransactedRunner
 
@@ -96,6 +105,8 @@ class Slots:
                         self._handled(runner.slot, report)
                     case Committed():
                         self._committed(runner.slot, report)
+                    case Claimed():
+                        self._scheduler.claimed_with_commit(runner.slot, report.rows)
                     case Paused() if runner.slot in self.running:
                         self._scheduler.paused(runner.slot)
                     case Ended():

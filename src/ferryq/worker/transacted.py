@@ -42,6 +42,8 @@ class TransactedRunner(Runner):
             yield from batch.steps(self._entry)
             if not batch.decide("slot"):
                 return
+            if batch.claimed:
+                self._reports.append(batch.claimed)
             if batch.error:
                 self._outcome = self._rolled_back(batch, batch.error, batch.running)
                 return

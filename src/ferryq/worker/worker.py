@@ -134,6 +134,9 @@ class Worker:
             raise ConfigError("this worker is already running; call app.worker() for another")
         if self._store.database.current():
             raise TransactionError("a worker cannot run inside a transaction; start it outside")
+        if carrier := self._store.carrier:
+            for setting in (it for queue in self.plan.queues.values() for it in queue.limits.names):
+                carrier.require(setting)
         self._loop = Loop(self.plan, self._store.source(self.plan.lease), Executors(event_loop))
         self._loop.open()
         self._running = True

@@ -7,6 +7,7 @@ from itertools import islice
 from math import inf
 from operator import attrgetter
 
+from ferryq.model.claims import NextClaim
 from ferryq.model.priority import band
 from ferryq.model.rows import Row
 from ferryq.policy.batching import BatchPlan
@@ -25,6 +26,7 @@ class PrefetchBuffer:
         """The length at which a slot wakes the scheduler, to claim more."""
         self._urgency, self._is_transacted = urgency, is_transacted
         self._rows: deque[Row] = deque()
+        self._next_claim: NextClaim | None = None
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -126,7 +128,17 @@ class PrefetchBuffer:
             self._rows.extend(kept)
         return taken
 
+    def take_next_claim(self) -> NextClaim | None:
+        """Take the claim that the scheduler has left for a commit to carry."""
+        with self._lock:
+            claim, self._next_claim = self._next_claim, None
+        return claim
+
     # Adding
+
+    def leave_next_claim(self, claim: NextClaim) -> None:
+        with self._lock:
+            self._next_claim = claim
 
     def append(self, rows: Sequence[Row]) -> None:
         with self._lock:

@@ -1,10 +1,11 @@
 """The steps by which one queue's prefetch buffer is filled."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from itertools import starmap
 from math import inf
 from operator import attrgetter
 
-from ferryq.model.claims import Head, Take
+from ferryq.model.claims import Head, NextClaim, Take
 from ferryq.model.places import Seating
 from ferryq.model.rows import Row, message_count
 from ferryq.policy.scheduler.backlog import Backlog
@@ -119,6 +120,14 @@ class Claimer:
         if len(rows) < claim.limit:
             self._room -= sum(map(len, map(attrgetter("body"), rows)))
 
+    def claimed_late(self, claim: NextClaim, rows: list[Row]) -> None:
+        """The same, for a claim that peeks and notifications may have passed on its way."""
+        for take in claim.takes:
+            self.backlog.arrived(take.priority)
+        self.rows += self.backlog.claimed(claim.takes, rows, claim.limit, self._clock.database)
+        self.peeks.stale |= len(rows) < claim.limit
+        self.seconds = 0.0
+
     def claimed_successors(self, claim: ClaimSuccessors, rows: list[Row]) -> None:
         last = next(place for place, row in enumerate(self.rows) if row is claim.heads[-1])
         self.rows[last + 1 : last + 1] = rows
@@ -154,6 +163,16 @@ class Claimer:
             yield AdjustPermits(*self._key, extra)
         if self.rows:
             self.seconds = self._clock.steady - started_at
+
+    def plan_next_claim(self, wanted: int, room: int) -> Generator[Command, None, NextClaim | None]:
+        """Plan a claim for a commit to carry, if that is possible with no look at tenants."""
+        backlog, now = self.backlog, self._clock.steady
+        if self.peeks.due_at(0 if self.peeks.stale else PEEK_WHILE_CLAIMING) <= now:
+            yield self.peek(wanted)
+        if not backlog.levels or any(level.tenanted for level in backlog.levels.values()):
+            return None
+        portions = backlog.portions(wanted, -inf, self._clock.database)
+        return NextClaim(list(starmap(backlog.take, portions.items())), wanted, room)
 
     def _plan(self, takes: list[Take], wanted: int, above: float) -> Iterator[Command]:
         backlog = self.backlog

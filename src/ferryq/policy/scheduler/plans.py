@@ -47,5 +47,7 @@ class QueueTraits:
     longest_list: int = 0
     """The most messages that a call is given outside a transaction, if a handler takes lists."""
     list_rules: RulesOf = lambda _: None
+    claims_with_commits: bool = False
+    """Whether a batch's commit can take the next claim along."""
     limited: bool = False
     """Whether it has limits across workers, beyond a rate for the whole queue."""

@@ -13,6 +13,7 @@ from ferryq.policy.scheduler.active import ActiveQueues
 from ferryq.policy.scheduler.commands import Command, Resume, Start
 from ferryq.policy.scheduler.limited_queue import LimitedQueue
 from ferryq.policy.scheduler.ordering import QueueOrder, Rank, urgency_needed
+from ferryq.policy.scheduler.pipelined_queue import PipelinedQueue
 from ferryq.policy.scheduler.plans import PoolPlan, QueueTraits
 from ferryq.policy.scheduler.pool_queue import PoolQueue
 from ferryq.policy.scheduler.preemption import Preemption
@@ -40,7 +41,7 @@ class Pool:
             list(plan.priorities), plan.queue_weights, plan.band_weights, strict=plan.strict
         )
         self.queues = {
-            name: (LimitedQueue if traits[name].limited else PoolQueue)(
+            name: _queue_class(plan, traits[name])(
                 plan, traits[name], batching.get(name), self._order, shared
             )
             for name in plan.priorities
@@ -309,3 +310,11 @@ class Pool:
     def _rank(self, slot: Slot) -> Rank:
         queue = self.queues[slot.queue]
         return queue.place, queue.urgency(slot.current or slot.rows[0])
+
+
+def _queue_class(plan: PoolPlan, traits: QueueTraits) -> type[PoolQueue]:
+    if traits.limited:
+        return LimitedQueue
+    in_turn = traits.rules and not (traits.rules.concurrent or traits.has_plain)
+    by_priority = not (traits.aging or plan.band_weights)
+    return PipelinedQueue if traits.claims_with_commits and in_turn and by_priority else PoolQueue

@@ -5,7 +5,6 @@ from dataclasses import replace
 from math import inf
 from operator import attrgetter
 
-from ferryq.model.limits import CLAIMED_BYTES
 from ferryq.model.rows import Row, message_count
 from ferryq.policy.batching import SLOW_BATCH, Batching, BatchPlan
 from ferryq.policy.scheduler.backlog import Backlog
@@ -25,7 +24,7 @@ QUICK_HANDLER = 0.005
 SLOW_SLOT = 0.015
 # A queue's batches are claimed ahead by so many times what one plain slot's messages would be.
 REACH = 2
-# A claim beside a running batch slows that batch, so such claims are few and large.
+# A claim on PostgreSQL slows the batch that it runs beside, so such claims are few and large.
 OVERLAPPING_REACH = 12
 
 
@@ -275,15 +274,19 @@ class PoolQueue:
 
     def _prefetch_for_batches(self, size: int) -> Iterator[Command]:
         self.buffer.low_water = 0
-        last, seconds = self._last_claimed, self.claimer.seconds
+        last = self._last_claimed
         if last and self.buffer.is_below(last, self.unclaimed_top()):
             # Behind a slow handler, urgent work is better left for whichever worker is free first.
             is_quick = self.pace.quick(1, within=QUICK_HANDLER)
             if is_quick and self.backlog.strict and not (last.order_key or self.has_overtaker):
                 in_hand, _ = self.buffer.first_below(self.unclaimed_top(), within=size)
                 yield from self._overtake(last, size - in_hand, -inf)
-            return
-        # Behind a slow batch rows would only wait, unless claiming them is slow too.
+        else:
+            yield from self._claim_next_batches(size)
+
+    def _claim_next_batches(self, size: int) -> Iterator[Command]:
+        """Behind a slow batch rows would only wait, unless claiming them is slow too."""
+        seconds = self.claimer.seconds
         is_quick = self.pace.quick(size, within=max(SLOW_BATCH, 3 * seconds))
         if is_quick and (not self.buffer or self.pace.quick(len(self.buffer), within=seconds)):
             yield from self._fill(self.prefetch_size(1, 1) - len(self.buffer))
@@ -319,10 +322,7 @@ class PoolQueue:
     def _claim(self, wanted: int, least: int, above: float) -> Iterator[Command]:
         if wanted <= 0 or not self._shared.write_lock.request():
             return
-        # Drivers and decoders hold copies for a moment, so one claim gets a part of the whole.
-        free_bytes = CLAIMED_BYTES - sum(self._shared.held_bytes.values())
-        room = max(1, min(CLAIMED_BYTES // 4, free_bytes))
-        yield from self.claimer.claim(wanted, least, above, room)
+        yield from self.claimer.claim(wanted, least, above, self._shared.room_for_claim())
         if self._may_claim_successors():
             yield from self.claimer.claim_successors(wanted, above)
         self._clock.wake_in(0.01 if self.claimer.rows or not self.claimer.granted else 0)

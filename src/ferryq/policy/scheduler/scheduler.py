@@ -19,6 +19,7 @@ from ferryq.policy.scheduler.commands import (
     SaveCrashes,
     TakePermit,
 )
+from ferryq.policy.scheduler.pipelined_queue import PipelinedQueue
 from ferryq.policy.scheduler.plans import PoolPlan, QueueTraits
 from ferryq.policy.scheduler.pool import Pool
 from ferryq.policy.scheduler.pool_queue import PoolQueue
@@ -168,6 +169,12 @@ class Scheduler:
         overhead = commit.seconds - commit.handling_seconds + queue.claimer.seconds
         self.batching[slot.queue].committed(commit.messages, commit.handling_seconds, overhead)
         queue.pace.observe(commit.messages, commit.seconds)
+
+    def claimed_with_commit(self, slot: Slot, rows: list[Row]) -> None:
+        """The claim that a slot took from its buffer has brought these rows."""
+        queue = self._queue_of(slot)
+        assert isinstance(queue, PipelinedQueue)
+        queue.claimed_with_commit(rows)
 
     def rolled_back(self, slot: Slot, rollback: Rollback) -> bool:
         """Tell whether the message that was running is at fault. `finished` must follow."""

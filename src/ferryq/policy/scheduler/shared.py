@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from math import inf
 
+from ferryq.model.limits import CLAIMED_BYTES
 from ferryq.policy.scheduler.commands import Release
 from ferryq.policy.scheduler.slot import Slot
 from ferryq.policy.scheduler.suspects import Suspects
@@ -49,3 +50,7 @@ class Shared:
     """Decided, and yet to be given to the worker."""
     held_bytes: dict[object, int] = field(default_factory=dict)
     """About how much memory the claimed bodies of each pool's queues take."""
+
+    def room_for_claim(self) -> int:
+        """Drivers and decoders hold copies for a moment, so one claim gets a part of the bytes."""
+        return max(1, min(CLAIMED_BYTES // 4, CLAIMED_BYTES - sum(self.held_bytes.values())))

@@ -244,6 +244,30 @@ class PooledConnection(PostgresConnection):
         super().verify()
 
     def commit(self) -> None:
+        self._commit(self._queue_cleaning)
+
+    def commit_and_fetch(self, name: str, /, **params: Any) -> list[Any] | None:
+        session, answers = self.session, []
+        statement = session.values.bind(self._comment, self._named(name), self._bound(params))
+
+        def queue_rest() -> None:
+            # The cleaning commits first, so that a failure of the statement cannot undo it.
+            self._queue("begin isolation level read committed")
+            self._queue_cleaning()
+            self._queue("commit and chain")
+            answers.append(session.pipeline.send(statement, session.prepared, binary=True))
+            answers.append(self._queue("commit"))
+
+        self._commit(queue_rest)
+        results = [answer.result for answer in answers if answer.result]
+        return session.values.load(results[0]).rows if len(results) == 2 else None
+
+    def _queue_cleaning(self) -> None:
+        if self._guard and self._guard.used:
+            self.session.clean(self.database.schema)
+
+    def _commit(self, queue_rest: Callable[[], None]) -> None:
+        """Commit, with more statements behind it, whose failure only spoils the connection."""
         if self.driver.closed:
             label = self.database.label
             raise Unavailable(f"lost the connection to {label}; try again", database=label)
@@ -260,8 +284,7 @@ class PooledConnection(PostgresConnection):
                 # After a failed commit the pooler would take the session before it was cleaned.
                 self._queue("set constraints all immediate")
             committed = self._queue("commit")
-            if guard and guard.used:
-                self.session.clean(self.database.schema)
+            queue_rest()
             self._sync()
         except psycopg.Error as error:
             if committed and committed.result:

@@ -1,0 +1,72 @@
+"""On PostgreSQL the next claim travels with a batch's commit."""
+
+from contextlib import closing
+
+import psycopg
+import pytest
+
+import ferryq
+from tests.support.databases import execute
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+BEHIND_THE_COMMIT = b"commit and chain"
+
+
+@pytest.fixture(params=["postgres_url", "pgbouncer_url"])
+def url(request, postgres_url):
+    execute(postgres_url, "create table things (place serial, n integer)")
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def proxy(url):
+    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def jobs(url, proxy):
+    with closing(ferryq.App(proxy.in_front_of(url))) as app:
+        queue = app.queue("jobs", attempts=1)
+        queue.send_many(range(60))
+        yield queue
+
+
+def write(message, tx):
+    """Waits for its answer, which gives the worker's loop the time to plan a claim."""
+    tx.execute("insert into things (n) values (%s) returning n", [message.body]).fetchone()
+
+
+def things(url):
+    return [n for (n,) in execute(url, "select n from things order by place")]
+
+
+def test_the_next_claim_commits_in_the_batchs_own_round_trip(jobs, url, proxy):
+    jobs.transacted(batch=10)(write)
+    proxy.cut_at(BEHIND_THE_COMMIT, delivered=True)
+    proxy.latency = 0.002
+    with jobs.app.worker():
+        wait_until(lambda: len(things(url)) >= 60 and not jobs.stats().running)
+    # The answer was lost, so the worker had to take back a claim that it never saw.
+    assert (proxy.cuts, sorted(things(url))) == (1, list(range(60)))
+
+
+def test_a_claim_that_is_refused_costs_the_batch_nothing(jobs, url):
+    @jobs.transacted(batch=10)
+    def outdate_the_worker(message, tx):
+        write(message, tx)
+        if message.body % 10 == 9:
+            tx.execute("update ferryq_meta set revision = revision + 1")
+
+    report = jobs.app.drain()
+    assert (things(url), report.failed, report.commits) == (list(range(60)), 0, 6)
+
+
+def test_a_batch_that_cannot_commit_claims_nothing(jobs, url):
+    execute(url, "alter table things add unique (n) deferrable initially deferred")
+    execute(url, "insert into things (n) values (25)")
+    jobs.transacted(batch=10)(write)
+    report = jobs.app.drain()
+    assert things(url) == [25, *range(25), *range(26, 60)]
+    assert (report.dead, jobs.stats().running) == (1, 0)
