@@ -320,7 +320,8 @@ def test_a_message_that_is_sent_while_the_last_claim_travels_is_not_missed():
     worker, sent = carrying(7)
     worker.carry_claim(worker.running[0])
     sent += worker.send()
-    worker.tick()
+    worker.advance(1)
+    assert commands.Peek in kinds_of(worker.tick())
     worker.run_to_the_end()
     assert worker.handled == sent
 
