@@ -114,10 +114,3 @@ def write(ledger):
 def form(request):
     """The name of a decorator: `getattr(queue, form)()`."""
     return request.param
-
-
-@pytest.fixture
-def no_polling(monkeypatch):
-    """Turns off the periodic looks of workers and waiters, so only a wake-up can bring news."""
-    monkeypatch.setattr("ferryq.worker.heartbeat.INTERVAL", 600)
-    monkeypatch.setattr("ferryq.storage.reply_listener.POLL_INTERVAL", 600)

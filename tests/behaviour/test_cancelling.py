@@ -7,7 +7,7 @@ from time import sleep
 import pytest
 
 import ferryq
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_until_woken
 
 pytestmark = pytest.mark.needs("cancel")
 
@@ -41,7 +41,7 @@ def stored(sql):
     return lambda: sql("select count(*) from ferryq_messages")[0][0]
 
 
-def test_a_checkpoint_raises(app, orders, started, cancel, stored, seen, no_polling):
+def test_a_checkpoint_raises(app, orders, started, cancel, stored, seen):
     @orders.task()
     def crawl():
         try:
@@ -53,14 +53,23 @@ def test_a_checkpoint_raises(app, orders, started, cancel, stored, seen, no_poll
             seen.append(type(error))
             raise
 
-    job = crawl.enqueue()
-    with app.worker() as worker:
-        cancel(job)
+    def exchange():
+        started.clear()
+        jobs.append(crawl.enqueue())
+        cancel(jobs[-1])
         wait_until(lambda: not stored())
-    assert (seen, worker.report.failed, worker.report.dead) == ([ferryq.Cancelled], 0, 0)
+
+    jobs = []
+    with app.worker() as worker:
+        wait_until_woken(exchange)
+    assert (seen, worker.report.failed, worker.report.dead) == (
+        [ferryq.Cancelled] * len(jobs),
+        0,
+        0,
+    )
     with pytest.raises(ferryq.Cancelled):
-        job.result(10)
-    assert not job.cancel()
+        jobs[0].result(10)
+    assert not jobs[0].cancel()
 
 
 def test_a_checkpoint_that_saves_needs_no_notification(app, orders, seen):

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 import ferryq
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_until_woken
 
 
 def test_a_worker_claims_only_so_many_bytes(app, orders):
@@ -48,15 +48,18 @@ def test_an_idle_worker_on_50_queues_makes_one_query_a_second(postgres_url, note
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["polling", "listen_url"])
-def test_a_worker_behind_a_pooler_hears_of_sends(
-    pgbouncer_url, postgres_url, note, seen, request, listens
-):
-    if listens:
-        request.getfixturevalue("no_polling")
+def test_a_worker_behind_a_pooler_hears_of_sends(pgbouncer_url, postgres_url, note, seen, listens):
+    def exchange():
+        seen.clear()
+        orders.send("tea")
+        wait_until(lambda: seen and not orders.stats().running)
+
     with closing(ferryq.App(pgbouncer_url, listen_url=postgres_url if listens else None)) as app:
-        orders = app.queue("orders", lease=600)
+        orders = app.queue("orders")
         orders.transacted()(note)
         with app.worker():
-            for n in range(2):
-                orders.send(n)
-                wait_until(lambda n=n: n in seen and not orders.stats().running)
+            if listens:
+                wait_until_woken(exchange)
+            else:
+                exchange()
+                exchange()

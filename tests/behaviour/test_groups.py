@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 import ferryq
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_until_woken
 
 
 @pytest.fixture
@@ -209,15 +209,19 @@ def test_a_late_follower_keeps_its_delay(app, orders, albums, finished, note, ad
     assert finished == [(1, 0, 0)]
 
 
-def test_a_worker_is_woken_to_finish_a_group(app, another_app, orders, finished, no_polling):
+def test_a_worker_is_woken_to_finish_a_group(app, another_app, orders, finished):
     other = another_app()
     other.queue("orders").handler()(lambda message: None)
-    with app.worker(), other.worker():
+
+    def exchange():
+        finished.clear()
         with app.group() as group:
             orders.send_many(range(5), group=group)
             app.queue("albums").send(1, after=group)
-        wait_until(lambda: finished)
-    assert finished == [(5, 0, 0)]
+        assert wait_until(lambda: finished) == [(5, 0, 0)]
+
+    with app.worker(), other.worker():
+        wait_until_woken(exchange, pollers=2)
 
 
 def test_open_groups_are_listed_and_finished_ones_are_forgotten(app, orders, note, advance):

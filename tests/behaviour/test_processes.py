@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ferryq
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_until_woken
 
 
 def start_together(processes):
@@ -61,14 +61,17 @@ def test_competing_processes_commit_each_message_once(spawn, orders, sql):
     assert workers > 1
 
 
-def test_a_send_from_another_process_wakes_a_worker(app, spawn, note, seen, no_polling):
-    orders = app.queue("orders", lease=600)
+def test_a_send_from_another_process_wakes_a_worker(app, orders, spawn, note, seen):
     orders.transacted()(note)
     sender = spawn("while True: orders.send(input())")
+
+    def exchange():
+        seen.clear()
+        print("tea", file=sender.stdin, flush=True)
+        wait_until(lambda: seen and not orders.peek(state="running"))
+
     with app.worker():
-        for n in range(3):
-            print(n, file=sender.stdin, flush=True)
-            wait_until(lambda n=n: str(n) in seen and not orders.stats().running)
+        wait_until_woken(exchange)
 
 
 def test_an_app_is_safe_across_threads(app, orders):

@@ -1,11 +1,13 @@
 """A request's result is its handler's return value."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ferryq
+from tests.support.waiting import wait_until_woken
 
 
 def test_the_result_is_the_return_value(app, orders, form):
@@ -36,12 +38,19 @@ def test_a_reply_commits_with_its_transaction(app, orders, seen):
     assert request.result(10) == 2
 
 
-def test_waiters_are_woken(app, orders, another_app, no_polling):
-    orders.handler()(lambda message: message.body + 1)
+def test_waiters_are_woken(app, orders, another_app):
+    @orders.handler()
+    def add_one(message):
+        time.sleep(0.02)  # A reply that is there before its waiter needs no notification.
+        return message.body + 1
+
+    def exchange():
+        results = callers.map(lambda n: client.request(n).result(20), range(8))
+        assert list(results) == list(range(1, 9))
+
     client = another_app().queue("orders")
     with app.worker(), ThreadPoolExecutor(8) as callers:
-        results = callers.map(lambda n: client.request(n).result(20), range(40))
-        assert list(results) == list(range(1, 41))
+        wait_until_woken(exchange)
 
 
 def test_a_request_can_be_awaited(app, orders):

@@ -5,12 +5,13 @@ import math
 import tracemalloc
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from queue import SimpleQueue
 
 import pytest
 
 import ferryq
 from ferryq import Outgoing
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until_woken
 
 
 def nested(depth):
@@ -125,11 +126,16 @@ def test_a_delayed_message_waits(app, orders, note, advance, delay):
     assert (orders.stats().ready, app.drain().handled) == (1, 1)
 
 
-def test_a_worker_wakes_when_a_delay_ends(app, orders, seen, no_polling):
-    app.queue("orders", lease=600).handler()(lambda m: seen.append(datetime.now(UTC) - m.sent_at))
+def test_a_worker_wakes_when_a_delay_ends(app, orders):
+    waits = SimpleQueue()
+    orders.handler()(lambda message: waits.put(datetime.now(UTC) - message.sent_at))
+
+    def exchange():
+        orders.send("soon", delay=0.1)
+        assert waits.get(timeout=20) > timedelta(seconds=0.09)
+
     with app.worker():
-        orders.send("soon", delay=0.2)
-        assert wait_until(lambda: seen)[0] > timedelta(seconds=0.19)
+        wait_until_woken(exchange)
 
 
 def test_an_expired_message_is_a_dead_letter_that_can_be_redriven(app, orders, note, seen, advance):

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 import ferryq
-from tests.support.waiting import wait_until
+from tests.support.waiting import wait_until, wait_until_woken
 
 NEW_SQLITE3 = pytest.mark.skipif(sys.version_info < (3, 12), reason="autocommit= is new in 3.12")
 # The database, the driver's options, and whether the caller has to say BEGIN.
@@ -67,15 +67,18 @@ def test_an_autocommit_connection_sends_at_once(orders, connect, on_postgres):
         assert orders.stats().ready == 3
 
 
-def test_a_worker_wakes_at_the_callers_commit(app, orders, connect, note, seen, no_polling):
-    app.queue("orders", lease=600).handler()(note)
-    with app.worker(), connect() as own:
-        orders.send("first")
-        wait_until(lambda: seen and not orders.stats().running)
-        orders.send("second", tx=own)
-        assert (orders.stats().ready, seen) == (0, ["first"])
+def test_a_worker_wakes_at_the_callers_commit(app, orders, connect, note, seen):
+    orders.handler()(note)
+
+    def exchange():
+        seen.clear()
+        orders.send("tea", tx=own)
+        assert (orders.stats().ready, seen) == (0, [])
         own.commit()
-        wait_until(lambda: seen == ["first", "second"])
+        wait_until(lambda: seen and not orders.stats().by_priority)
+
+    with app.worker(), connect() as own:
+        wait_until_woken(exchange)
 
 
 def test_asend_takes_the_callers_connection(orders, connect):
