@@ -47,8 +47,6 @@ def work(settings, activity):
     log = logging.getLogger("ferryq")
     log.setLevel(logging.ERROR)
     log.addFilter(lambda record: not hasattr(record, "queue"))  # The audit counts dead letters.
-    if settings.prepare_worker:
-        settings.prepare_worker()
     app = ledger.worker_app(settings, activity)
     if settings.mixed:
         application.add_handlers(app, settings, activity)

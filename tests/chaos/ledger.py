@@ -48,8 +48,6 @@ class Settings:
     lease: float = 1.0
     senders: int = 2
     workers: int = 2
-    prepare_worker: Callable[[], None] | None = None
-    """Called first in each worker process."""
     extend_app: Callable[[ferryq.App], None] | None = None
     """Called with each worker's app before it runs."""
     mixed: bool = False

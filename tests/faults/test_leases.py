@@ -95,12 +95,31 @@ def test_a_frozen_sqlite_transaction_keeps_the_write_lock_and_takes_effect_once(
     frozen = scene.worker(freeze_once)
     wait_until(lambda: frozen.frozen)
     other = scene.worker(freeze_once)
-    time.sleep(2 * SHORT_LEASE)
+    wait_until(lambda: lease_end(scene, frozen) < time.time() - SHORT_LEASE)
     frozen.resume()
 
     scene.wait_until_settled()
     assert (frozen.stop(), other.stop()) == (0, 0)
     assert scene.done == [1]
+
+
+def test_a_batch_commits_nothing_if_another_worker_has_finished_one_of_its_messages(scene):
+    @scene.queue.transacted()
+    def handle(message, tx):
+        scene.write(tx, message.body)
+        scene.note(f"ran {message.body}")
+        if scene.on_postgres:
+            scene.sql("delete from ferryq_messages where id = 'taken'")
+
+    scene.queue.send_many([0, ferryq.Outgoing(1, id="taken"), 2])
+    if not scene.on_postgres:  # No rival can write during a batch, so it acts just after the claim.
+        scene.sql(
+            "create trigger rival after update of claim on ferryq_messages "
+            "begin delete from ferryq_messages where seq = new.seq and id = 'taken'; end"
+        )
+    scene.app.drain()
+    assert scene.noted("ran 1")
+    assert scene.done == [0, 2]
 
 
 def test_a_resumed_worker_cannot_settle_what_another_has_finished(scene):
