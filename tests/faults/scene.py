@@ -1,7 +1,6 @@
 """One queue, one table that its handlers write to, and the worker processes that serve it."""
 
 import os
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -79,11 +78,10 @@ class Scene(Stage):
 
     def wait_until_settled(self, timeout=40):
         def is_settled():
-            time.sleep(0.02)
             stats = self.queue.stats()
             return not stats.ready + stats.delayed + stats.running
 
-        wait_until(is_settled, timeout)
+        wait_until(is_settled, timeout, pause=0.03)
 
 
 def record(stage, message, tx):

@@ -1,6 +1,7 @@
 """Any text is data, any setting is taken or refused, and a wrong database gets one clear line."""
 
 import os
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -211,10 +212,14 @@ def test_a_wrong_url_is_explained_without_its_password(
     assert secret not in "".join(traceback.format_exception(error))
 
 
-def test_a_missing_driver_names_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, "ferryq.storage.postgres.database", raising=False)
-    refusal(f"postgresql://{LOOPBACK}:{free_port()}/shop", r'pip install "ferryq\[postgres\]"')
+def test_a_missing_driver_names_what_to_install():
+    code = "import sys; sys.modules['psycopg'] = None; import ferryq\n"
+    code += "ferryq.App(sys.argv[1]).queue('jobs').send(1)"
+    url = f"postgresql://{LOOPBACK}:{free_port()}/shop"
+    failed = subprocess.run([sys.executable, "-c", code, url], capture_output=True, text=True)
+    error = failed.stderr.splitlines()[-1]
+    assert error.startswith("ferryq.errors.")
+    assert 'pip install "ferryq[postgres]"' in error
 
 
 def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):

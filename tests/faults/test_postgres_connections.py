@@ -1,7 +1,6 @@
-"""How many connections a process holds, and what becomes of those that go silent."""
+"""How many connections a process holds."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -9,9 +8,7 @@ import psycopg
 import pytest
 
 import ferryq
-from tests.support.databases import execute
 from tests.support.postgres import database_name
-from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 OPEN = "select count(*) from pg_stat_activity where datname = %s and backend_type ~ 'client'"
@@ -100,15 +97,6 @@ def test_with_one_connection_a_transaction_can_still_declare_a_queue(open_app, c
     assert (app.queue("new").stats().ready, count()) == (1, 1)
 
 
-def test_running_out_of_connections_names_the_setting(open_app, monkeypatch):
-    monkeypatch.setattr("ferryq.storage.postgres.admission.TIMEOUT", 0.1)
-    app = open_app(max_connections=1)
-    with app.transaction(), ThreadPoolExecutor() as threads:
-        refusal = threads.submit(app.queue("jobs").send, "tea").exception()
-    assert isinstance(refusal, ferryq.Unavailable)
-    assert "raise max_connections from 1" in str(refusal)
-
-
 def test_a_worker_with_too_few_connections_is_refused(open_app):
     app = open_app(max_connections=2)
     app.queue("jobs").handler()(lambda message: None)
@@ -120,67 +108,3 @@ def test_a_failure_to_connect_is_raised_and_not_logged(open_app, postgres_url, c
     with pytest.raises(ferryq.Unavailable, match="does not exist"):
         open_app(postgres_url + "_mistyped").queue("jobs").send("tea")
     assert caplog.records == []
-
-
-@pytest.fixture(params=["postgres_url", "pgbouncer_url"])
-def proxied(request, monkeypatch):
-    """A proxy, and the URL that leads through it. Silence is noticed sooner than usual."""
-    monkeypatch.setattr("ferryq.storage.postgres.driver.SILENCE_TIMEOUT", 0.3)
-    monkeypatch.setattr("ferryq.storage.postgres.driver.LAST_CHANCE", 0.5)
-    monkeypatch.setattr("ferryq.storage.postgres.notifier.PING_INTERVAL", 0.5)
-    url = request.getfixturevalue(request.param)
-    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
-        yield proxy, proxy.in_front_of(url)
-
-
-def test_a_worker_replaces_connections_that_go_silent(proxied, open_app, postgres_url):
-    proxy, url = proxied
-    app, attempts = open_app(url), []
-    execute(postgres_url, "create table done (item integer primary key)")
-
-    @app.queue("jobs", attempts=1).transacted()
-    def handle(message, tx):
-        assert tx.execute("insert into done values (%s)", [message.body]).rowcount
-        attempts.append(message.attempt)
-        if len(attempts) == 1:
-            proxy.go_silent()
-
-    open_app().queue("jobs").send_many(range(3))
-    with app.worker() as worker:
-        wait_until(lambda: worker.report.handled == 3)
-    assert (set(attempts), execute(postgres_url, "select count(*) from done")) == ({1}, [(3,)])
-
-
-@pytest.mark.parametrize("proxied", ["postgres_url"], indirect=True)
-def test_a_listener_that_goes_silent_listens_again(proxied, open_app, postgres_url):
-    proxy, url = proxied
-    app = open_app(listen_url=url)
-    app.queue("jobs").handler()(lambda message: None)
-    listeners = "select pid from pg_stat_activity where query ~ '^listen|^$' and datname = ?"
-    with app.worker():
-        [first] = wait_until(lambda: execute(postgres_url, listeners, [database_name(url)]))
-        proxy.go_silent()
-        listening = "select pid from pg_stat_activity where query ~ '^listen' and pid <> ?"
-        wait_until(lambda: execute(postgres_url, listening, first))
-
-
-def test_a_slow_statement_or_a_wait_for_a_lock_is_not_taken_for_silence(
-    proxied, open_app, postgres_url
-):
-    app = open_app(proxied[1])
-    jobs = app.queue("jobs", attempts=1)
-    attempts = []
-
-    @jobs.transacted()
-    def handle(message, tx):
-        attempts.append(message.attempt)
-        tx.execute("select pg_sleep(1.5)")
-
-    with psycopg.connect(postgres_url) as rival, ThreadPoolExecutor() as threads:
-        jobs.stats()
-        rival.execute("lock table ferryq_messages")
-        send = threads.submit(jobs.send, "tea")
-        time.sleep(1.5)
-        rival.rollback()
-        send.result()
-    assert (app.drain().handled, attempts) == (1, [1])

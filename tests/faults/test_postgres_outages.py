@@ -12,6 +12,7 @@ import ferryq
 from ferryq import dashboard
 from ferryq.integrations import prometheus
 from ferryq.model.claims import Take
+from ferryq.storage.postgres.database import RECONNECT_FOR
 from ferryq.storage.source import Outcomes
 from tests.chaos import harness
 from tests.chaos.ledger import Settings, must_fail
@@ -163,8 +164,7 @@ def test_a_plain_handler_that_loses_its_transaction_uses_no_attempt(postgres_url
     assert (attempts, scene.done) == ([1, 1], [7])
 
 
-def test_probes_report_an_outage_without_waiting_for_its_end(own_postgres, scene_on, monkeypatch):
-    monkeypatch.setattr("ferryq.storage.postgres.database.RECONNECT_FOR", 3600)
+def test_probes_report_an_outage_without_waiting_for_its_end(own_postgres, scene_on):
     app = scene_on(own_postgres.create_database()).app
     site = dashboard.create(app, auth=dashboard.ALREADY_AUTHENTICATED)
     client = TestClient(site, base_url="http://localhost")
@@ -172,9 +172,11 @@ def test_probes_report_an_outage_without_waiting_for_its_end(own_postgres, scene
     assert client.get("/healthz").status_code == 200
 
     own_postgres.stop("immediate")
+    stopped_at = time.monotonic()
     assert [client.get(path).status_code for path in ("/healthz", "/backlog")] == [503, 503]
     with pytest.raises(HTTPError, match="503"):
         urlopen(f"http://127.0.0.1:{server.server_address[1]}/healthz", timeout=60)
+    assert time.monotonic() - stopped_at < RECONNECT_FOR
     server.shutdown()
     server.server_close()
 

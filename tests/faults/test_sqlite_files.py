@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import ferryq
+from ferryq.cli.common import open_app
 from tests.support.waiting import wait_until
 
 
@@ -88,13 +89,12 @@ def contents(directory):
 
 
 @pytest.mark.parametrize("exists", [False, True], ids=["absent", "foreign"])
-def test_looking_leaves_no_trace(app, sql, tmp_path, exists):
+def test_looking_leaves_no_trace(database, sql, tmp_path, exists):
     if exists:
         sql("create table sales (item)")
     before = contents(tmp_path)
-    app.runtime.sets_up = False
     with pytest.raises(ferryq.StorageError, match="`ferryq migrate`"):
-        app.queue("orders").stats()
+        open_app(database).queue("orders").stats()
     assert contents(tmp_path) == before
 
 
@@ -104,8 +104,7 @@ def test_looking_at_a_backup_leaves_it_as_it_is(database, sql, tmp_path):
     sql("pragma journal_mode = delete")
     shutil.rmtree(f"{database}-ferryq")
     before = contents(tmp_path)
-    with closing(ferryq.App(database)) as app:
-        app.runtime.sets_up = False
+    with closing(open_app(database)) as app:
         assert app.queue("orders").stats().ready == 1
     assert contents(tmp_path) == before
 

@@ -45,3 +45,19 @@ def command(sqlite_path):
 
     with ExitStack() as stack:
         yield start
+
+
+@pytest.fixture
+def multiply(sql):
+    """Stores copies of the last message, far sooner than they could be sent."""
+
+    def by(copies):
+        columns = "queue, state, priority, sent_at, ready_at, body"
+        sql(
+            "with recursive copies (n) as (select 1 union all select n + 1 from copies where n < ?)"
+            f" insert into ferryq_messages ({columns}) select {columns} from copies,"
+            " (select * from ferryq_messages order by seq desc limit 1) as last",
+            [copies],
+        )
+
+    return by

@@ -1,15 +1,14 @@
 import pytest
 
 from ferryq import insight
-from ferryq.storage import counting, sampling
+from ferryq.storage import counting
 
 
-@pytest.fixture
-def small_budget(monkeypatch):
-    """Makes thousands of messages count as a great many."""
-    monkeypatch.setattr(counting, "AFFORDABLE", 1000)
-    monkeypatch.setattr(sampling, "PROBES", 1000)
-    monkeypatch.setattr(sampling, "FEW", 500)
+def census(app, *queues):
+    """Each queue's size and whether that is estimated, when a thousand count as a great many."""
+    with app.store.database.connection() as connection:
+        tallies = counting.census(connection, list(queues), affordable=1000)
+    return [(tally.counts.total(), tally.estimated) for tally in tallies.values()]
 
 
 def test_oldest_age_is_per_priority_and_starts_when_a_delay_ends(app, advance):
@@ -37,47 +36,57 @@ def test_oldest_age_looks_past_a_busy_tenant(app, advance):
     assert orders.stats().oldest_age == pytest.approx(500, abs=30)
 
 
-@pytest.mark.parametrize("options", [{}, {"delay": 999}, {"order_key": "k"}])
-def test_a_long_run_is_estimated_and_short_ones_stay_exact(app, small_budget, options):
+def test_a_great_many_messages_are_estimated_and_a_few_beside_them_stay_exact(app, multiply):
     orders, mail = app.queue("orders"), app.queue("mail")
-    orders.send_many(range(3000), **options)
     orders.send_many(range(7), priority="high")
     mail.send_many(range(123))
-    orders.send_many(range(3000), **options)
+    orders.send(0, delay=999)
+    multiply(160_000)
 
     stats = orders.stats()
 
     assert stats.estimated
-    assert stats.ready + stats.delayed == pytest.approx(6007, rel=0.02)
+    assert stats.delayed == pytest.approx(160_000, rel=0.02)
     assert stats.by_priority["high"].ready == 7
     assert (mail.stats().ready, mail.stats().estimated) == (123, False)
     [view] = insight.overview(app, ["orders"]).queues
-    assert view.priorities[-1].arrival_rate == pytest.approx(100, rel=0.02)
+    assert view.estimated
+    assert view.priorities[-1].arrival_rate == pytest.approx(160_000 / 60, rel=0.02)
 
 
-def test_a_gap_in_the_keys_does_not_inflate_the_estimate(app, sql, small_budget):
+@pytest.mark.parametrize("options", [{}, {"delay": 999}, {"order_key": "k"}])
+def test_a_long_run_is_estimated_in_any_state(app, options):
+    orders = app.queue("orders")
+    orders.send_many(range(1500), **options)
+    orders.send_many(range(7), priority="high")
+    app.queue("mail").send_many(range(123))
+    orders.send_many(range(1500), **options)
+    assert census(app, "orders") == [(pytest.approx(3007, rel=0.02), True)]
+    assert census(app, "mail") == [(123, False)]
+
+
+def test_a_gap_in_the_keys_does_not_inflate_the_estimate(app, sql):
     orders = app.queue("orders")
     orders.send_many(range(5000))
     sql("update ferryq_messages set seq = seq + 50000 where seq > 1")
-    assert orders.stats().ready == pytest.approx(5000, rel=0.05)
+    assert census(app, "orders") == [(pytest.approx(5000, rel=0.05), True)]
 
 
-def test_a_count_that_the_sample_missed_is_a_floor_and_says_so(app, sql, small_budget):
+def test_a_count_that_the_sample_missed_is_a_floor_and_says_so(app, sql):
     orders = app.queue("orders")
     orders.send_many(range(5000))
     sql("update ferryq_messages set seq = seq + 1000000000000 where seq > 1")
-    stats = orders.stats()
-    assert (stats.ready, stats.estimated) == (2000, True)
+    assert census(app, "orders") == [(2000, True)]
 
 
-def test_sessions_count_as_their_messages_in_an_estimate(app, small_budget):
+def test_sessions_count_as_their_messages_in_an_estimate(app):
     orders = app.queue("orders")
     with app.transaction():
         for number in range(400):
             with orders.session(f"s{number}") as session:
                 for part in range(3):
                     session.send(part)
-    assert (orders.stats().ready, orders.stats().estimated) == (1200, True)
+    assert census(app, "orders") == [(1200, True)]
 
 
 def test_many_queues_with_odd_names_are_counted_apart(app):
@@ -90,14 +99,13 @@ def test_many_queues_with_odd_names_are_counted_apart(app):
     assert found == {name: (size, size * 2) for size, name in enumerate(names, 1)}
 
 
-def test_messages_spread_over_many_queues_are_estimated_together(app, small_budget):
+def test_messages_spread_over_many_queues_are_estimated_together(app):
     for number in range(20):
         app.queue(f"q{number}").send_many(range(200))
     app.queue("small").send_many(range(3))
 
-    *large, small = insight.overview(app).queues
+    *large, small = census(app, *app.queues)
 
-    assert all(queue.estimated for queue in large)
-    assert [queue.ready for queue in large] == pytest.approx([200] * 20, rel=0.1)
-    assert (small.ready, small.estimated) == (3, False)
-    assert (app.queue("q3").stats().ready, app.queue("q3").stats().estimated) == (200, False)
+    assert large == [(pytest.approx(200, rel=0.1), True)] * 20
+    assert small == (3, False)
+    assert census(app, "q3") == [(200, False)]

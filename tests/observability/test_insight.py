@@ -1,4 +1,6 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -129,17 +131,22 @@ def test_batches_retries_and_dead_letters(app, orders):
     assert levels(app)[0].retry_rate == levels(app)[0].dead_letter_rate == 1 / 60
 
 
-def test_a_live_worker_shows_its_pools_and_its_stretch_of_singles(app, orders, monkeypatch):
-    monkeypatch.setattr(history, "WRITTEN_EVERY", 0.2)
-    app.pool("fast", queues=[orders], concurrency=3)
-    orders.send_many([1, "bad", 2])
-    with app.worker():
-        wait_until(lambda: insight.overview(app).queues[0].in_singles)
-        [worker] = insight.overview(app).workers
-        assert [(pool.name, pool.queues, pool.size) for pool in worker.pools] == [
-            ("fast", ["orders"], 3)
-        ]
-    assert insight.overview(app).workers == []
+def test_a_live_worker_shows_its_pools_and_its_stretch_of_singles(sqlite_path, postgres_url):
+    def watch(database):
+        with closing(ferryq.App(database)) as app:
+            orders = app.queue("orders", attempts=1)
+            orders.transacted(batch=10)(lambda message, tx: 1 / message.body)
+            app.pool("fast", queues=[orders], concurrency=3)
+            orders.send_many([1, 0, 2])
+            with app.worker():
+                wait_until(lambda: insight.overview(app).queues[0].in_singles, pause=0.25)
+                [worker] = insight.overview(app).workers
+            assert insight.overview(app).workers == []
+            return [(pool.name, pool.queues, pool.size) for pool in worker.pools]
+
+    with ThreadPoolExecutor() as side_by_side:  # A worker first reports after some seconds.
+        pools = list(side_by_side.map(watch, [sqlite_path, postgres_url]))
+    assert pools == [[("fast", ["orders"], 3)]] * 2
 
 
 def test_a_lapsed_worker_is_not_live(app, sql):
@@ -173,18 +180,10 @@ def test_the_timeline_recovers_depth_from_when_no_worker_ran(app, orders, advanc
 
 
 @pytest.mark.parametrize(
-    ("few", "action", "depths"),
-    [
-        (99, "stats", [0, 3, 0]),
-        (2, "stats", [0, 3, 0]),
-        (99, "retry_dead", [0, 3, 3]),
-        (99, "purge_dead", [0, 0, 0]),
-    ],
+    ("action", "depths"),
+    [("stats", [0, 3, 0]), ("retry_dead", [0, 3, 3]), ("purge_dead", [0, 0, 0])],
 )
-def test_dead_letters_add_no_depth_before_they_were_sent(
-    app, orders, advance, monkeypatch, few, action, depths
-):
-    monkeypatch.setattr(sampling, "FEW", few)
+def test_dead_letters_add_no_depth_before_they_were_sent(app, orders, advance, action, depths):
     orders.send_many(["bad"] * 3)
     advance(600)
     app.drain()
@@ -194,6 +193,24 @@ def test_dead_letters_add_no_depth_before_they_were_sent(
     [normal] = insight.timeline(app, "orders", "1h").priorities
 
     assert [normal.depth[-1 - minutes_ago] for minutes_ago in (30, 15, 5)] == depths
+
+
+def test_of_too_many_dead_letters_to_read_the_workers_records_tell(app, orders, advance, multiply):
+    many = sampling.FEW + 10_000
+    orders.send("bad")
+    advance(600)
+    app.drain()
+    multiply(many)
+    with app.store.database.transaction() as connection:
+        history.store(
+            connection, {"orders": history.Activity({0: history.PriorityActivity(dead=many)})}
+        )
+    advance(600)
+
+    [normal] = insight.timeline(app, "orders", "1h").priorities
+
+    depths = [normal.depth[-1 - minutes_ago] for minutes_ago in (30, 15, 5)]
+    assert depths == pytest.approx([0, many, 0], abs=many / 100)
 
 
 def test_old_history_is_merged_by_the_minute_and_loses_nothing(app, advance, sql):

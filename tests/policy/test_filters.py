@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferryq.errors import ConfigError
-from ferryq.policy.filters import Router, check, conditions
+from ferryq.policy.filters import Router, check
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -160,16 +160,19 @@ def test_like_agrees_with_shell_patterns(pattern, text):
     assert matches(f"s LIKE '{pattern}'", {"s": text}) == fnmatchcase(text, glob)
 
 
-def test_only_filters_whose_equalities_hold_are_tested(monkeypatch):
+def test_only_filters_whose_equalities_hold_are_tested():
+    class Watched(int):
+        def __hash__(self):
+            lookups.append(self)
+            return super().__hash__()
+
     shapes = ["a = 'x' AND b = {}", "c IN ({}, -1) AND d > 0", "e = {} OR e = -1", "f{} = 1"]
     filters = [shape.format(n) for n in range(100) for shape in shapes]
-    router = Router((sql, sql) for sql in filters)
-    compared = []
-    family = conditions.family
-    monkeypatch.setattr(conditions, "family", lambda value: compared.append(value) or family(value))
-    found = router.match({"f4": 1, "a": "x", "b": 7, "c": 8, "d": 1, "e": 9}, None, None)
+    router, lookups = Router((sql, sql) for sql in filters), []
+    numbers = {name: Watched(n) for name, n in {"f4": 1, "b": 7, "c": 8, "d": 1, "e": 9}.items()}
+    found = router.match(numbers | {"a": "x"}, None, None)
     assert found == ["f4 = 1", "a = 'x' AND b = 7", "c IN (8, -1) AND d > 0", "e = 9 OR e = -1"]
-    assert len(compared) < 10
+    assert 4 <= len(lookups) < 10
 
 
 def test_correlation_filters_do_not_import_the_parser():

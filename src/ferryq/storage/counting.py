@@ -67,18 +67,20 @@ def by_index(connection: Connection) -> Iterator[None]:
         yield
 
 
-def census(connection: Connection, queues: list[str]) -> dict[str, Tally]:
-    """Count the messages of each queue."""
+def census(
+    connection: Connection, queues: list[str], affordable: int = AFFORDABLE
+) -> dict[str, Tally]:
+    """Count the messages of each queue, as exactly as reading that many index entries allows."""
     queues = list(dict.fromkeys(queues))
     with by_index(connection):
         # The cap leaves room for ten long groups in each queue.
-        cap = max(AFFORDABLE // 1000, AFFORDABLE // 10 // max(5, len(queues)))
+        cap = max(affordable // 1000, affordable // 10 // max(5, len(queues)))
         tallies, capped = _count(connection, queues, cap)
         if not capped:
             return tallies
         estimates, cost = _estimate(connection, capped)
-        if cost <= AFFORDABLE:
-            tallies, capped = _count(connection, queues, 2 * AFFORDABLE)
+        if cost <= affordable:
+            tallies, capped = _count(connection, queues, 2 * affordable)
     for queue in {group.queue for group in capped}:
         tallies[queue].estimated = True
         # What was counted is a floor under the estimate.
