@@ -5,8 +5,6 @@ it is itself being imported, so nothing of Alembic's may be imported at the top.
 """
 
 import logging
-import re
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ferryq.storage import migrations
@@ -47,8 +45,5 @@ def _spare_own_tables(context: "AutogenContext", upgrade: "UpgradeOps") -> "Prio
     return PriorityDispatchResult.CONTINUE
 
 
-@cache
 def _own_names() -> frozenset[str]:
-    """Every name in Ferryq's schema, in any version. A user's table may share the prefix."""
-    scripts = [*migrations.scripts("sqlite", 0), *migrations.scripts("postgres", 0)]
-    return frozenset(re.findall(r"\bferryq_\w+", "\n".join(scripts)))
+    return migrations.own_names("sqlite") | migrations.own_names("postgres")

@@ -71,30 +71,25 @@ def installed_version(connection: Connection) -> int:
 
 
 def _stored_version(connection: Connection) -> int:
-    database = connection.database
-    # Another process may migrate between two reads, so the version is read before and after.
-    while True:
-        version = _version_row(connection)
-        names = {name for _, name in connection.fetch("migrations.objects")}
-        if version == _version_row(connection):
-            break
-    if version > SCHEMA_VERSION:
-        return version
-    if version:
-        whole = names >= tables(database.dialect, version)
-    else:
-        whole = not names & (MARKERS | tables(database.dialect))
-    if whole:
-        return version
+    database, earlier = connection.database, None
+    # Another process may migrate between the two reads, so only a repeat proves a loss.
+    while (found := _version_and_names(connection)) != earlier:
+        version, names = earlier = found
+        if version > SCHEMA_VERSION or _is_whole(database.dialect, version, names):
+            return version
     if database.options.recreates:
         return 0
     raise tables_vanished(database.label)
 
 
-def _version_row(connection: Connection) -> int:
-    if ("table", "ferryq_meta") not in connection.fetch("migrations.objects"):
-        return 0
-    return connection.fetch_value("migrations.version") or 0
+def _version_and_names(connection: Connection) -> tuple[int, set[str]]:
+    names = {name for _, name in connection.fetch("migrations.objects")}
+    version = connection.fetch_value("migrations.version") if "ferryq_meta" in names else None
+    return version or 0, names
+
+
+def _is_whole(dialect: str, version: int, names: set[str]) -> bool:
+    return names >= tables(dialect, version) if version else not names & (MARKERS | tables(dialect))
 
 
 def _migrate(connection: Connection, installed: int) -> None:
@@ -108,10 +103,9 @@ def _migrate(connection: Connection, installed: int) -> None:
 def _drop_remains(connection: Connection) -> None:
     """Drop what is left of a schema whose tables have vanished."""
     dialect = connection.database.dialect
-    own = set(re.findall(r"\bferryq_\w+", "".join(scripts(dialect, 0))))
     cascade = " cascade" if dialect == "postgres" else ""
     for kind, name in connection.fetch("migrations.objects"):
-        if name in own:
+        if name in own_names(dialect):
             connection.run_script(f"drop {kind} if exists {{schema}}.{name}{cascade};")
 
 
@@ -126,6 +120,12 @@ def scripts(dialect: str, installed: int, wanted: int = SCHEMA_VERSION) -> list[
     if steps and dialect == "postgres" and wanted == SCHEMA_VERSION:
         steps.append(query(dialect, "{schema}", "functions.define"))
     return steps
+
+
+@cache
+def own_names(dialect: str) -> frozenset[str]:
+    """Give every name in Ferryq's schema, in any version. A user's table may share the prefix."""
+    return frozenset(re.findall(r"\bferryq_\w+", "\n".join(scripts(dialect, 0))))
 
 
 @cache
