@@ -10,10 +10,10 @@ import msgspec
 from ferryq.model.rate import Rate
 from ferryq.model.rows import Failure, Row
 from ferryq.storage import (
+    due_times,
     groups,
     history,
     maintenance,
-    moments,
     schedules,
     settlement,
     timers,
@@ -128,17 +128,17 @@ class Coordinator:
     def take_permits(self, queue: str, rate: Rate, wanted: int, lump: int = 1) -> tuple[int, float]:
         """Give how many of the wanted permits there are, and when the next is due."""
         with self.transaction(UNSYNCED) as connection:
-            spent_until = moments.hold(connection, moments.THROTTLE, queue, self.database.now())
+            spent_until = due_times.hold(connection, due_times.THROTTLE, queue, self.database.now())
             granted, next_at = rate.grant(spent_until, self.database.now(), wanted, lump)
-            moments.move(connection, moments.THROTTLE, queue, next_at)
+            due_times.move(connection, due_times.THROTTLE, queue, next_at)
         return granted, next_at
 
     def adjust_permits(self, queue: str, rate: Rate, extra: int) -> float:
         """Pay for more permits or give some back, and give when the next is due."""
         with self.transaction(UNSYNCED) as connection:
-            spent_until = moments.hold(connection, moments.THROTTLE, queue, self.database.now())
+            spent_until = due_times.hold(connection, due_times.THROTTLE, queue, self.database.now())
             next_at = spent_until + extra * rate.interval
-            moments.move(connection, moments.THROTTLE, queue, next_at)
+            due_times.move(connection, due_times.THROTTLE, queue, next_at)
         return next_at
 
     # Maintenance

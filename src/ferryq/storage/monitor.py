@@ -11,10 +11,10 @@ from ferryq.model.stats import BlockedKey, Stats
 from ferryq.storage import (
     browsing,
     counting,
+    due_times,
     groups,
     history,
     limits,
-    moments,
     sampling,
     schedules,
     totals,
@@ -153,7 +153,7 @@ class Monitor:
     def next_permit(self, queue: str) -> float | None:
         """Give when the queue's rate limit next lets a message start, if it has ever had one."""
         at: float | None = self._connection.fetch_value(
-            "evidence.next_permit", purpose=moments.THROTTLE, queue=queue
+            "evidence.next_permit", purpose=due_times.THROTTLE, queue=queue
         )
         return at
 

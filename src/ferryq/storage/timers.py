@@ -14,7 +14,7 @@ from functools import cached_property
 from ferryq.model import bodies
 from ferryq.model.schedules import StoredSchedule, Tick
 from ferryq.policy.ticks import Recurrence
-from ferryq.storage import moments, schedules, workers
+from ferryq.storage import due_times, schedules, workers
 from ferryq.storage.connection import Connection
 from ferryq.storage.declarations import Declarations
 
@@ -51,7 +51,7 @@ class Timer:
 def start(connection: Connection, timer: Timer) -> float:
     """Lock a timer's next time and give it. A new timer counts from now."""
     first = timer.recurrence.after(connection.database.now())
-    return moments.hold(connection, moments.TIMER, timer.identity, first)
+    return due_times.hold(connection, due_times.TIMER, timer.identity, first)
 
 
 def tick(connection: Connection, declarations: Declarations, timer: Timer) -> float:
@@ -66,7 +66,7 @@ def tick(connection: Connection, declarations: Declarations, timer: Timer) -> fl
             schedules.remove(connection, queue, other.name)
     if due_at <= (now := connection.database.now()):
         due_at = timer.recurrence.after(now, due_at)
-        moments.move(connection, moments.TIMER, timer.identity, due_at)
+        due_times.move(connection, due_times.TIMER, timer.identity, due_at)
         # Unlike another schedule, it also waits for the ticks that it has inherited.
         if not unfinished_kinds(connection, timer):
             schedules.send(connection, declarations, queue, [own])
