@@ -10,6 +10,7 @@ import sys
 
 import aiosqlite
 import asyncpg
+import pika
 import psycopg
 import sqlalchemy
 from sqlalchemy.orm import Session
@@ -50,6 +51,13 @@ def test_aiosqlite():
 
 def test_asyncpg():
     assert missing(asyncpg.pool.PoolConnectionProxy, "_con") == []
+
+
+def test_pika():
+    delivering = ["self", "method_frame", "header_frame", "body"]
+    opening = ["self", "channel_number", "on_open_callback"]
+    assert parameters(pika.channel.Channel._on_deliver) == delivering
+    assert parameters(pika.SelectConnection._create_channel) == opening
 
 
 DJANGO = """
