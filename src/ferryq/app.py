@@ -19,7 +19,7 @@ from ferryq.model.settings import HandlerOptions, QueueOptions
 from ferryq.policy.ticks import recurrence
 from ferryq.queue import Decorator, Function, Queue
 from ferryq.runtime import lifespans, planning
-from ferryq.runtime.annotations import accepts, name_of
+from ferryq.runtime.annotations import accepts, is_async, is_generator, name_of
 from ferryq.runtime.runtime import Location, Runtime
 from ferryq.runtime.wrapping import HandlerMiddleware
 from ferryq.storage.store import Store
@@ -271,8 +271,7 @@ class App:
 
 def _called_with(parameter: str, function: Function) -> Function:
     """Refuse a function whose body would never run when it is called with one argument."""
-    is_lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    if any(check(function) for check in is_lazy) or not accepts(function, parameter):
+    if is_async(function) or is_generator(function) or not accepts(function, parameter):
         raise ConfigError(
             f"{name_of(function)} must be a plain `def` that takes ({parameter}), with no `yield`"
         )

@@ -165,7 +165,7 @@ class Queue(Destination[Body]):
         """
         if isinstance(id, str) and not limits.is_name(id):
             return None
-        known = self.app.store.queue(self.name).job(checked_id(id))
+        known = self._stored.job(checked_id(id))
         return Job(self.app.runtime.replies, self.name, id) if known else None
 
     def schedule(
@@ -194,26 +194,26 @@ class Queue(Destination[Body]):
 
     def schedules(self) -> list[Schedule]:
         """List the queue's schedules by name, each with the time of its next tick."""
-        return scheduling.listed(self.app.runtime, self.name)
+        return [*map(Schedule.of, self._stored.schedules())]
 
     def cancel(self, id: str, *, running: bool = False) -> bool:
         """Remove a waiting message or, with `running`, also stop one that a worker has claimed.
 
         Return whether there was such a message.
         """
-        return self.app.store.queue(self.name).cancel(checked_id(id), running=running)
+        return self._stored.cancel(checked_id(id), running=running)
 
     def reprioritize(self, id: str, priority: Priority) -> bool:
         """Change a waiting message's priority. Return False if it is claimed, dead or gone."""
-        return self.app.store.queue(self.name).reprioritize(checked_id(id), level(priority))
+        return self._stored.reprioritize(checked_id(id), level(priority))
 
     def pause(self, priority: Priority | None = None) -> None:
         """Stop every worker from starting the queue's messages, or those of one band or level."""
-        self.app.store.queue(self.name).pause(ALL if priority is None else levels(priority))
+        self._stored.pause(ALL if priority is None else levels(priority))
 
     def resume(self, priority: Priority | None = None) -> None:
         """Let workers start the queue's messages again, or those of one band or level."""
-        self.app.store.queue(self.name).resume(ALL if priority is None else levels(priority))
+        self._stored.resume(ALL if priority is None else levels(priority))
 
 
 def _checked_kind(kind: str | None) -> str | None:

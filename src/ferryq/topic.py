@@ -56,7 +56,7 @@ class Topic(Destination):
             raise ConfigError(
                 f"{self.name!r} still has the subscription {next(iter(names))!r}; remove that first"
             )
-        self.app.store.queue(self.name).undeclare()
+        self._stored.undeclare()
         self.app.runtime.forget(self.name)
 
     def _queue_name(self, name: str) -> str:

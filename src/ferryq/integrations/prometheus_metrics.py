@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
 
 from ferryq.app import App
 from ferryq.model.stats import STATES
 from ferryq.monitoring.present import known_queues, overview_of
 from ferryq.monitoring.views import Overview
 from ferryq.storage.history import WAIT_EDGES, Activity
+
+Labels = dict[str, str]
 
 BUCKETS_MERGED = 4
 """Each bucket is a series for each priority, so Prometheus gets fewer than workers keep."""
@@ -69,81 +70,69 @@ def stale() -> list[Metric]:
     return [_staleness(True)]
 
 
-def _staleness(is_stale: bool) -> Gauge:
-    return _gauge("stale", "1 if the figures could not be read in time.", [({}, is_stale)])
+def _staleness(is_stale: bool) -> Metric:
+    return _metric("stale", "1 if the figures could not be read in time.", [({}, is_stale)])
 
 
-def _gauges(now: Overview) -> Iterator[Gauge]:
+def _gauges(now: Overview) -> Iterator[Metric]:
     queues = [({"queue": queue.name}, queue) for queue in now.queues]
     levels = [
         (labels | {"priority": str(view.priority)}, view)
         for labels, queue in queues
         for view in queue.priorities
     ]
-    yield _gauge(
+    yield _metric(
         "messages",
         "Stored messages.",
         [(at | {"state": s}, getattr(view, s)) for at, view in levels for s in STATES],
     )
-    yield _gauge(
+    yield _metric(
         "needs_attention",
         "1 if the priority is late or failing, or has messages and no worker.",
         [(at, view.status.needs_attention) for at, view in levels],
     )
-    yield _gauge(
+    yield _metric(
         "attention_reason",
         "1 for the reason why the priority needs attention.",
         [(at | {"reason": view.reason}, 1) for at, view in levels if view.reason],
     )
-    yield _gauge(
+    yield _metric(
         "paused_priorities",
         "How many of the queue's priorities are paused, whether or not they have messages.",
         [(at, len(queue.paused_levels)) for at, queue in queues],
     )
     yield from _fields(OF_PRIORITIES, levels)
     yield from _fields(OF_QUEUES, queues)
-    yield _gauge(
+    yield _metric(
         "commits_last_minute",
         "Batches that committed in the last minute, by why they closed.",
         [(at | {"closed": why}, n) for at, queue in queues for why, n in queue.closed.items()],
     )
-    yield _gauge("workers", "Live worker processes.", [({}, len(now.workers))])
+    yield _metric("workers", "Live worker processes.", [({}, len(now.workers))])
     slots, busy = Counter[str](), Counter[str]()
     for pool in (pool for worker in now.workers for pool in worker.pools):
         slots[pool.name] += pool.size
         busy[pool.name] += pool.busy
     for name, help, counts in (("", "All slots.", slots), ("_busy", "Slots in use.", busy)):
-        yield _gauge(f"pool_slots{name}", help, [({"pool": p}, n) for p, n in counts.items()])
+        yield _metric(f"pool_slots{name}", help, [({"pool": p}, n) for p, n in counts.items()])
 
 
 def _counters(now: Overview, totals: Mapping[str, Activity]) -> Iterator[Metric]:
-    queues = [([queue.name], totals[queue.name]) for queue in now.queues]
+    queues = [({"queue": queue.name}, totals[queue.name]) for queue in now.queues]
     # A series that starts at zero lets `increase` see its very first failure.
     levels = [
-        ([queue.name, str(level)], totals[queue.name].of(level))
+        ({"queue": queue.name, "priority": str(level)}, totals[queue.name].of(level))
         for queue in now.queues
         for level in {*totals[queue.name].priorities, *(it.priority for it in queue.priorities)}
     ]
-    yield from _counted(COUNTERS_OF_QUEUES, ["queue"], queues)
-    yield from _counted(COUNTERS_OF_PRIORITIES, ["queue", "priority"], levels)
+    yield from _fields(COUNTERS_OF_QUEUES, queues, "counter")
+    yield from _fields(COUNTERS_OF_PRIORITIES, levels, "counter")
     waits = HistogramMetricFamily(
         "ferryq_wait_seconds", "Time from ready to handled.", labels=["queue", "priority"]
     )
     for labels, done in levels:
-        waits.add_metric(labels, _buckets(done.waits), done.waited)
+        waits.add_metric([*labels.values()], _buckets(done.waits), done.waited)
     yield waits
-
-
-def _counted(
-    metrics: Iterable[tuple[str, str, str]],
-    labels: list[str],
-    totals: Sequence[tuple[list[str], object]],
-) -> Iterator[Metric]:
-    for name, field, help in metrics:
-        counter = CounterMetricFamily(f"ferryq_{name}", help, labels=labels)
-        for values, total in totals:
-            counter.add_metric(values, getattr(total, field))
-        yield counter
 
 
 def _buckets(waits: Mapping[int, int]) -> list[tuple[str, float]]:
@@ -153,15 +142,19 @@ def _buckets(waits: Mapping[int, int]) -> list[tuple[str, float]]:
 
 
 def _fields(
-    metrics: Iterable[tuple[str, str, str]], views: Sequence[tuple[dict[str, str], object]]
-) -> Iterator[Gauge]:
+    metrics: Iterable[tuple[str, str, str]],
+    views: Sequence[tuple[Labels, object]],
+    type: str = "gauge",
+) -> Iterator[Metric]:
     for name, field, help in metrics:
-        yield _gauge(name, help, [(labels, getattr(view, field)) for labels, view in views])
+        yield _metric(name, help, [(labels, getattr(view, field)) for labels, view in views], type)
 
 
-def _gauge(name: str, help: str, samples: Iterable[tuple[dict[str, str], float | None]]) -> Gauge:
-    gauge = Gauge(f"ferryq_{name}", help)
+def _metric(
+    name: str, help: str, samples: Iterable[tuple[Labels, float | None]], type: str = "gauge"
+) -> Metric:
+    metric, suffix = Metric(f"ferryq_{name}", help, type), "_total" if type == "counter" else ""
     for labels, value in samples:
         if value is not None:
-            gauge.add_sample(gauge.name, labels, float(value))
-    return gauge
+            metric.add_sample(metric.name + suffix, labels, float(value))
+    return metric

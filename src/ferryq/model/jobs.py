@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 
@@ -18,14 +18,6 @@ _NO_PROGRESS = msgspec.Raw(b"null")
 
 Ending = Literal["done", "dead", "cancelled"]
 JobState = Literal["ready", "delayed", "blocked", "running"] | Ending
-
-STATE_NAMES: dict[State, JobState] = {
-    State.READY: "ready",
-    State.DELAYED: "delayed",
-    State.BLOCKED: "blocked",
-    State.RUNNING: "running",
-    State.DEAD: "dead",
-}
 
 
 @dataclass(frozen=True)
@@ -101,7 +93,7 @@ def status_of_message(stored: Stored, id: str) -> JobStatus:
     """Describe a job whose message is still stored. A session is one job."""
     row, shown = stored.row, list(letters(stored))
     letter = next((it for it in shown if it.id == id), shown[0])
-    state = "cancelled" if row.is_cancelled else STATE_NAMES[stored.state]
+    state = "cancelled" if row.is_cancelled else cast(JobState, letter.state)
     return JobStatus(
         id,
         state,

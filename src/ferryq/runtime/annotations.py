@@ -41,6 +41,11 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 
 
+def is_generator(function: Callable[..., Any]) -> bool:
+    """Tell whether a function has a `yield`, so that calling it would not run its body."""
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
 def names_at_decorator() -> Mapping[str, Any]:
     """Give the local names of the code that is calling one of Ferryq's decorators."""
     frame = sys._getframe(1)

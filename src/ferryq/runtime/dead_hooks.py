@@ -1,20 +1,18 @@
 """From an `on_dead` function to a handler of the reports of a queue's dead letters."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from ferryq.errors import ConfigError
 from ferryq.message import Message
 from ferryq.model.letters import letters
-from ferryq.runtime.annotations import accepts, is_async, name_of
+from ferryq.runtime.annotations import accepts, is_async, is_generator, name_of
 from ferryq.storage import dead_reports
 
 
 def handler_for(hook: Callable[..., Any]) -> Callable[[Message[bytes]], Any]:
     """Make a handler that calls `hook` with a report's letter, or with each one of a session."""
-    is_generator = inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook)
-    if is_generator or not accepts(hook, "letter"):
+    if is_generator(hook) or not accepts(hook, "letter"):
         raise ConfigError(f"{name_of(hook)} must take (letter), and have no `yield`")
 
     def on_dead(report: Message[bytes]) -> None:

@@ -8,12 +8,12 @@ from ferryq.errors import ConfigError, InvalidMessage
 from ferryq.model import limits, settings
 from ferryq.model.causes import Cause, DeadFilter, DeadOptions
 from ferryq.model.letters import Death, Letter, letters, with_id
-from ferryq.model.rows import Stored
 from ferryq.model.states import State
 from ferryq.model.stats import Stats
 from ferryq.runtime.runtime import Runtime
 from ferryq.storage.dead_letters import Choice
 from ferryq.storage.store import Store
+from ferryq.storage.stored_queue import StoredQueue
 
 STATES = {state.name.lower(): state for state in State}
 
@@ -57,9 +57,8 @@ class Inspectable:
         """Iterate over the messages in a state, as `peek` lists them, in bounded memory."""
         if state not in STATES:
             raise settings.unknown("state", state, STATES)
-        yield from _letters(
-            self.app.store.queue(self.name).browse(STATES[state], _count(limit)), limit
-        )
+        rows = self._stored.browse(STATES[state], _count(limit))
+        yield from islice((letter for row in rows for letter in letters(row)), limit)
 
     def find(self, id: str) -> Letter | None:
         """Return the message with this id, or None. A live one goes before any dead letter."""
@@ -67,7 +66,7 @@ class Inspectable:
 
     def find_all(self, id: str) -> list[Letter]:
         """List every message with this id: the live one first, then dead letters, newest first."""
-        return with_id(self.app.store.queue(self.name).find(checked_id(id)), id)
+        return with_id(self._stored.find(checked_id(id)), id)
 
     def dead_letters(
         self, limit: int | None = None, *, newest_first: bool = False, **filter: Unpack[DeadOptions]
@@ -91,7 +90,7 @@ class Inspectable:
         counts in full, and is never cut short by `limit`.
         """
         start = after and Death.parse(after.key if isinstance(after, Letter) else after)
-        rows = self.app.store.queue(self.name).dead_letters.listed(
+        rows = self._stored.dead_letters.listed(
             self._filter(filter), _count(limit), newest_first=newest_first, after=start or None
         )
         given = 0
@@ -103,15 +102,14 @@ class Inspectable:
 
     def dead_causes(self, limit: int | None = None, **filter: Unpack[DeadOptions]) -> list[Cause]:
         """Group the dead letters that match the filter by their causes, the largest first."""
-        dead = self.app.store.queue(self.name).dead_letters
-        return dead.summary(self._filter(filter), _count(limit)).causes
+        return self._stored.dead_letters.summary(self._filter(filter), _count(limit)).causes
 
     def retry_dead(self, ids: Named | None = None, **filter: Unpack[DeadOptions]) -> int:
         """Give dead letters a fresh set of attempts, and return how many.
 
         They are chosen as for `purge_dead`.
         """
-        return self.app.store.queue(self.name).dead_letters.retry(self._choice(ids, filter))
+        return self._stored.dead_letters.retry(self._choice(ids, filter))
 
     def purge_dead(self, ids: Named | None = None, **filter: Unpack[DeadOptions]) -> int:
         """Delete the dead letters that are named, or match the filter, and return how many.
@@ -119,7 +117,11 @@ class Inspectable:
         With neither, it deletes all. An id names every dead letter that has it. A `Letter` names
         itself alone, and nothing once it has been retried. A session goes as a whole.
         """
-        return self.app.store.queue(self.name).dead_letters.purge(self._choice(ids, filter))
+        return self._stored.dead_letters.purge(self._choice(ids, filter))
+
+    @property
+    def _stored(self) -> StoredQueue:
+        return self.app.store.queue(self.name)
 
     def _filter(self, options: Mapping[str, Any]) -> DeadFilter:
         return DeadFilter.of(options, self.app.store.database.now())
@@ -145,7 +147,3 @@ def _count(limit: int | None) -> int | None:
     if limit is not None and (type(limit) is not int or limit < 0):
         raise ConfigError(f"limit must be a count of messages, or None for all, not {limit!r:.60}")
     return limit
-
-
-def _letters(rows: Iterable[Stored], limit: int | None) -> Iterator[Letter]:
-    return islice((letter for row in rows for letter in letters(row)), limit)

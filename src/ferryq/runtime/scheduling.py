@@ -8,7 +8,7 @@ from ferryq.errors import ConfigError, InvalidMessage
 from ferryq.model import limits
 from ferryq.model.durations import Duration
 from ferryq.model.rows import Draft, with_extras
-from ferryq.model.schedules import TIMER_PREFIX, Schedule, Tick
+from ferryq.model.schedules import TIMER_PREFIX, Tick
 from ferryq.policy.ticks import recurrence
 from ferryq.runtime import adapters, deferred, sending
 from ferryq.runtime.runtime import Runtime
@@ -46,11 +46,6 @@ def unschedule(runtime: Runtime, queue: str, name: str, tx: Any) -> bool:
     return bool(
         _written(runtime, tx, partial(runtime.store.queue(queue).unschedule, _checked(name)))
     )
-
-
-def listed(runtime: Runtime, queue: str) -> list[Schedule]:
-    """Give a queue's schedules, by name."""
-    return [*map(Schedule.of, runtime.store.queue(queue).schedules())]
 
 
 def _checked(name: str) -> str:

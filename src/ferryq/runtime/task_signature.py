@@ -18,7 +18,7 @@ from ferryq.errors import ConfigError, InvalidMessage
 from ferryq.message import Message
 from ferryq.model import bodies, validation
 from ferryq.model.outgoing import SendOptions
-from ferryq.runtime.annotations import is_async, name_of, resolved, signature
+from ferryq.runtime.annotations import is_async, is_generator, name_of, resolved, signature
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -39,7 +39,7 @@ class TaskSignature:
         self, function: Callable[..., Any], takes_tx: bool, local_names: Mapping[str, Any]
     ) -> None:
         self._function, self._name, self._local_names = function, name_of(function), local_names
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        if is_generator(function):
             raise ConfigError(f"{self._name} has a `yield`, so calling it would not do its work")
         whole = signature(function)
         parameters = list(whole.parameters.values())

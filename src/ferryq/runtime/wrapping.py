@@ -9,7 +9,7 @@ from typing import Any
 from ferryq.errors import ConfigError
 from ferryq.message import Message
 from ferryq.middleware import Transaction
-from ferryq.runtime.annotations import accepts, name_of
+from ferryq.runtime.annotations import accepts, is_generator, name_of
 from ferryq.storage.store import Store
 from ferryq.worker.handlers import Handler
 
@@ -25,9 +25,8 @@ class HandlerMiddleware:
         self.async_only = async_only
         self.is_async = inspect.isasyncgenfunction(generator)
         self.takes_transaction = not accepts(generator, "messages")
-        if not (self.is_async or inspect.isgeneratorfunction(generator)) or (
-            self.takes_transaction and not accepts(generator, "messages", "transaction")
-        ):
+        fits = not self.takes_transaction or accepts(generator, "messages", "transaction")
+        if not (is_generator(generator) and fits):
             raise ConfigError(
                 f"{self.name} must be a generator function that takes (messages) or "
                 "(messages, transaction), and has a `yield` where the handler is to run"
