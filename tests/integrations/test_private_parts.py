@@ -37,7 +37,7 @@ def test_sqlalchemy():
     with Session() as session:
         assert missing(session, "dispatch") == []
         assert missing(session.begin(), "_connections", "_take_snapshot") == []
-    assert missing(sqlalchemy.util, "greenlet_spawn") == []
+    assert missing(sqlalchemy.util, "greenlet_spawn", "await_only") == []
     assert parameters(sqlalchemy.Connection)[:2] == ["engine", "connection"]
 
 

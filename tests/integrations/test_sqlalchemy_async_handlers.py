@@ -74,6 +74,37 @@ def test_reads_streams_and_savepoints(jobs, outcome, cls):
 
 
 @pytest.mark.parametrize("cls", [AsyncSession, AsyncConnection])
+def test_an_insert_is_pipelined_on_postgres_and_replayed_if_it_fails(app, jobs, outcome, cls):
+    seen = []
+
+    @jobs.transacted()
+    async def handle(message, tx: cls):
+        try:
+            await tx.execute(insert(Thing).values(n=message.body % 100))
+        except IntegrityError:
+            seen.append("refused")
+            raise
+        if message.body == 101:
+            seen.append("went on")
+
+    assert outcome(1, 101, 2) == ([1, 2], [101])
+    on_postgres = app.store.database.dialect == "postgres"
+    assert (seen[0], seen[-1]) == ("went on" if on_postgres else "refused", "refused")
+
+
+def test_an_insert_whose_answer_is_asked_for_gets_it(jobs, outcome):
+    pytest.importorskip("sqlalchemy", "2.0.28")  # It added preserve_rowcount.
+
+    @jobs.transacted()
+    async def handle(message, tx: AsyncSession):
+        assert await tx.scalar(insert(Thing).values(n=1).returning(Thing.n)) == 1
+        counted = insert(Thing).values(n=2).execution_options(preserve_rowcount=True)
+        assert (await tx.execute(counted)).rowcount == 1
+
+    assert outcome(0) == ([1, 2], [])
+
+
+@pytest.mark.parametrize("cls", [AsyncSession, AsyncConnection])
 @pytest.mark.parametrize("end", ["commit", "rollback", "close"])
 def test_a_handler_cannot_end_the_transaction(jobs, outcome, cls, end):
     @jobs.transacted()

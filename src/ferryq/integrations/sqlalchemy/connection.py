@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
 from sqlalchemy import Connection, Engine, ExceptionContext, NullPool, create_engine, event
+from sqlalchemy.util import await_only
 
 from ferryq.errors import TransactionError
 from ferryq.storage.errors import ended_by_user
@@ -93,6 +94,8 @@ def _engine_for(tx: Any) -> Engine:
         options = {} if on_sqlite else {"use_native_hstore": False}
         engine = create_engine(url, creator=_refuse_to_connect, poolclass=NullPool, **options)
         event.listen(engine, "handle_error", _raise_refusal_unwrapped)
+        if engine.dialect.is_async and not on_sqlite:
+            event.listen(engine, "do_execute", _pipeline_insert)
         engine.dialect.initialize(Connection(engine, cast(Any, Checkout(tx, engine))))
         _engines[url] = engine
     return _engines[url]
@@ -114,6 +117,19 @@ def _as_dbapi(tx: Any, engine: Engine) -> Any:
 def _add_sqlite_functions(driver: Any) -> None:
     if add_functions := create_engine("sqlite://").dialect.on_connect():
         add_functions(driver)
+
+
+def _pipeline_insert(cursor: Any, statement: str, parameters: Any, context: Any) -> bool:
+    """Run an insert whose answer nobody reads on `tx` itself, and tell whether this was one.
+
+    SQLAlchemy's asynchronous cursor would wait for that answer, at a round trip for each.
+    """
+    if not context.isinsert or context.compiled.effective_returning:
+        return False
+    if context.execution_options.get("preserve_rowcount"):
+        return False
+    await_only(context.root_connection.checkout.driver_connection.execute(statement, parameters))
+    return True
 
 
 def _refuse_to_connect() -> NoReturn:
