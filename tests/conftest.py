@@ -3,12 +3,14 @@ import signal
 from contextlib import closing
 
 import hypothesis
+import psycopg
 import pytest
 
 import ferryq
 from tests.support import databases
 from tests.support import pgbouncer as pooler
 from tests.support.postgres import HOW_TO_INSTALL, Postgres, find_binaries
+from tests.support.proxy import Proxy
 from tests.support.requirements import require
 
 hypothesis.settings.register_profile(
@@ -50,6 +52,19 @@ def pgbouncer_url(postgres, postgres_url):
     require(pooler.find_binary(), pooler.HOW_TO_INSTALL)
     with pooler.PgBouncer(postgres) as pgbouncer:
         yield pgbouncer.pooled(postgres_url)
+
+
+@pytest.fixture(params=["postgres_url", "pgbouncer_url"])
+def url(request):
+    """A fresh PostgreSQL database, reached directly and through PgBouncer."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def proxy(url):
+    """A proxy for the database at `url`, which is reached by `proxy.in_front_of(url)`."""
+    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
+        yield proxy
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 import ferryq
 from tests.support.databases import execute
-from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 INSERT = "insert into things values (%s)"
@@ -25,16 +24,10 @@ class Thing(Base):
     n: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
 
 
-@pytest.fixture(params=["postgres_url", "pgbouncer_url"])
-def url(request, postgres_url):
-    execute(postgres_url, "create table things (n integer primary key)")
-    return request.getfixturevalue(request.param)
-
-
 @pytest.fixture
-def proxy(url):
-    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
-        yield proxy
+def url(url):
+    execute(url, "create table things (n integer primary key)")
+    return url
 
 
 @pytest.fixture

@@ -1,23 +1,40 @@
 """On PostgreSQL a send of any kind is one round trip, and in a batch it is none."""
 
 import asyncio
+import select
+import socket
+import time
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import partial
+from math import inf
 from uuid import uuid4
 
+import asyncpg
 import psycopg
+import psycopg2
 import pytest
+from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
 
 import ferryq
-from tests.support.proxy import Proxy
+from ferryq.brokers import outbox
+from ferryq.storage import spool
+from ferryq.storage.postgres import clock, sending
+from tests.support.servers import LOOPBACK
 
 
-def session(queue, tx, **options):
-    with queue.session("cart", tx=tx, **options) as cart:
-        cart.send("tea", id=uuid4().hex)
+def session(to, tx, first=None):
+    with to.session("cart", tx=tx) as cart:
+        cart.send("tea", id=first or uuid4().hex)
         cart.send("cake")
 
 
+def with_ids(*ids):
+    return [ferryq.Outgoing(1, id=id) for id in ids]
+
+
+# For each kind: how many messages it adds, and how it is sent.
 SENDS = {
     "plain": (1, lambda to, tx: to.send(1, tx=tx)),
     "id": (1, lambda to, tx: to.send(1, tx=tx, id=uuid4().hex)),
@@ -26,25 +43,20 @@ SENDS = {
     "delay": (1, lambda to, tx: to.send(1, tx=tx, delay=600)),
     "at": (1, lambda to, tx: to.send(1, tx=tx, at=datetime(2900, 1, 1, tzinfo=UTC))),
     "debounce": (1, lambda to, tx: to.send(1, tx=tx, debounce=uuid4().hex)),
-    "replacement": (0, lambda to, tx: to.send(1, tx=tx, debounce="waiting", delay=600)),
+    "replacement": (0, lambda to, tx: to.send(1, tx=tx, debounce="plain", delay=600)),
+    "replaced job": (0, lambda to, tx: to.request(1, tx=tx, debounce="job", delay=600)),
+    "replaced member": (
+        0,
+        lambda to, tx: to.send(1, tx=tx, debounce="member", group="edits", delay=600),
+    ),
     "member": (1, lambda to, tx: to.send(1, tx=tx, group="photos")),
     "follower": (1, lambda to, tx: to.send(1, tx=tx, after="photos")),
     "session": (2, session),
+    "session with a repeat": (1, lambda to, tx: session(to, tx, "seen")),
     "request": (1, lambda to, tx: to.request(1, tx=tx)),
     "request with an id": (1, lambda to, tx: to.request(1, tx=tx, id=uuid4().hex)),
-    "send_many": (3, lambda to, tx: to.send_many(range(3), tx=tx)),
+    "send_many": (101, lambda to, tx: to.send_many(range(101), tx=tx)),
 }
-
-
-@pytest.fixture(params=["postgres_url", "pgbouncer_url"])
-def url(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def proxy(url):
-    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
-        yield proxy
 
 
 @pytest.fixture
@@ -59,64 +71,212 @@ def destinations(app):
     mail, events = app.queue("mail"), app.topic("events")
     pairs = [(mail, mail), (events, events.subscription("audit"))]
     for to, _ in pairs:
-        to.send(0, id="seen", debounce="waiting", delay=600)
+        to.send(0, id="seen")
+        for kind in ("replacement", "replaced job", "replaced member"):
+            SENDS[kind][1](to, None)
     return pairs
 
 
-def waiting(queue):
-    return sum(len(queue.peek(None, state=state)) for state in ("ready", "delayed", "blocked"))
+def trips(proxy, send):
+    before = proxy.round_trips
+    send()
+    return proxy.round_trips - before
 
 
-def costs(proxy, destinations, tx):
-    """For each kind of send, the round trips that it took and the messages that it added."""
-    found = {}
+def waiting(url, queue):
+    count = "select coalesce(sum(coalesce(parts, 1)), 0) from ferryq_messages where queue = %s"
+    with psycopg.connect(url) as connection:
+        return connection.execute(count, [queue.name]).fetchone()[0]
+
+
+def check_each_is_one_trip(url, proxy, destinations, tx, commit=lambda: None):
     for to, queue in destinations:
-        for kind, (_, send) in SENDS.items():
-            before, proxy.round_trips = waiting(queue), 0
-            send(to, tx)
-            trips = proxy.round_trips
-            if tx:
+        before = waiting(url, queue)
+        found = {kind: trips(proxy, partial(send, to, tx)) for kind, (_, send) in SENDS.items()}
+        assert found == dict.fromkeys(SENDS, 1)
+        commit()
+        assert waiting(url, queue) - before == sum(added for added, _ in SENDS.values())
+
+
+@pytest.mark.parametrize("clock_holds", [clock.HOLDS, 0], ids=["often", "after a long pause"])
+def test_a_send_alone_is_one_round_trip(url, proxy, destinations, monkeypatch, clock_holds):
+    monkeypatch.setattr(clock, "HOLDS", clock_holds)
+    check_each_is_one_trip(url, proxy, destinations, None)
+
+
+def test_a_send_on_the_callers_connection_is_one_round_trip(url, proxy, destinations, monkeypatch):
+    monkeypatch.setattr(clock, "HOLDS", 0)  # It is so even after a long pause.
+    far = proxy.in_front_of(url)
+    engine = create_engine(far.replace("postgresql", "postgresql+psycopg", 1))
+    with (
+        psycopg.connect(far, prepare_threshold=None) as on_psycopg,
+        closing(psycopg2.connect(far)) as on_psycopg2,
+        Session(engine) as on_sqlalchemy,
+    ):
+        for tx in (on_psycopg, on_psycopg2, on_sqlalchemy):
+
+            def begin_anew(tx=tx):
                 tx.commit()
-                tx.execute("select")
-            found[to.name, kind] = trips, waiting(queue) - before
-    return found
+                destinations[0][0].send("which begins, and checks the connection", tx=tx, id="seen")
+
+            begin_anew()
+            check_each_is_one_trip(url, proxy, destinations, tx, begin_anew)
+            tx.commit()
+    engine.dispose()
 
 
-def each_costing(trips):
-    return {(to, kind): (trips, SENDS[kind][0]) for to in ("mail", "events") for kind in SENDS}
+@pytest.mark.parametrize("url", ["postgres_url"], indirect=True)
+def test_a_send_on_asyncpg_is_one_round_trip(url, proxy, destinations):
+    events = destinations[1][0]
+
+    async def send_each_kind():
+        tx, found = await asyncpg.connect(proxy.in_front_of(url)), []
+        for send in (
+            lambda: events.asend("which prepares the statement", tx=tx),
+            lambda: events.asend(1, tx=tx, id="seen"),
+            lambda: events.arequest(1, tx=tx, debounce="job"),
+            lambda: events.asend_many(range(101), tx=tx, group="photos"),
+        ):
+            proxy.round_trips = 0
+            await send()
+            found.append(proxy.round_trips)
+        await tx.close()
+        return found[1:]
+
+    assert asyncio.run(send_each_kind()) == [1, 1, 1]
 
 
-def test_a_send_alone_is_one_round_trip(proxy, destinations):
-    costs(proxy, destinations, None)  # A new connection asks the server a few things first.
-    assert costs(proxy, destinations, None) == each_costing(1)
-
-
-def test_a_send_on_the_callers_connection_is_one_round_trip(url, proxy, destinations):
-    with psycopg.connect(proxy.in_front_of(url), prepare_threshold=None) as tx:
-        destinations[0][0].send("which checks the connection", tx=tx)
-        tx.commit()
+def test_a_send_in_a_transaction_is_one_round_trip(app, proxy, destinations):
+    with app.transaction() as tx:
         tx.execute("select")
-        assert costs(proxy, destinations, tx) == each_costing(1)
+        for to, _ in destinations:
+            found = {kind: trips(proxy, partial(it, to, None)) for kind, (_, it) in SENDS.items()}
+            assert found == dict.fromkeys(SENDS, 1)
 
 
-def test_a_send_in_a_batch_is_not_waited_for(app, proxy, destinations):
+def test_a_send_in_a_batch_is_not_waited_for(app, url, proxy, destinations):
     orders, fewest = app.queue("orders", attempts=1), {}
 
     @orders.transacted()
     def send_each_kind(message, tx):
         for to, _ in destinations:
             for kind, (_, send) in SENDS.items():
-                before = proxy.round_trips
-                send(to, None)
                 # A batch does wait now and then, to keep the server from falling behind.
-                fewest[to, kind] = min(fewest.get((to, kind), 1), proxy.round_trips - before)
+                count = trips(proxy, partial(send, to, None))
+                fewest[to, kind] = min(fewest.get((to, kind), 1), count)
 
     orders.send_many(range(20))
     proxy.latency = 0.002
     assert app.drain().handled == 20
     assert set(fewest.values()) == {0}
     added = 20 * sum(count for count, _ in SENDS.values())
-    assert [waiting(queue) for _, queue in destinations] == [1 + added] * 2
+    assert [waiting(url, queue) for _, queue in destinations] == [4 + added] * 2
+    assert app.group("edits").counts().cancelled == 40
+
+
+def test_a_task_is_enqueued_in_one_round_trip(app, proxy):
+    reindex = app.queue("search").task("reindex")(lambda revision: revision)
+    latest = reindex.using(debounce="document", delay=600, priority=7)
+    first = latest.enqueue(0)
+    sends = (
+        lambda: reindex.enqueue(1),
+        lambda: asyncio.run(reindex.aenqueue(2)),
+        lambda: reindex.enqueue_many((n,) for n in range(300)),
+        lambda: latest.enqueue(3),
+        lambda: latest.enqueue_many((n,) for n in range(300)),
+    )
+    assert [trips(proxy, send) for send in sends] == [1] * len(sends)
+    status = first.status()
+    assert (status.state, status.kind, status.priority) == ("cancelled", "reindex", 7)
+
+
+@pytest.mark.parametrize("unmatched", ["dead_letter", "drop"])
+def test_a_request_that_matches_nothing_is_refused_in_one_round_trip(app, proxy, unmatched):
+    events = app.topic("events", unmatched=unmatched)
+    events.send("which stores the declarations")
+    proxy.round_trips = 0
+    job = events.request(1)
+    assert proxy.round_trips == 1
+    with pytest.raises(ferryq.FerryqError, match="no subscription matched"):
+        job.result(30)
+
+
+def test_a_send_many_takes_one_round_trip_for_each_chunk(app, url, proxy, monkeypatch):
+    mail = app.queue("mail")
+    mail.send("which connects")
+    assert trips(proxy, lambda: mail.send_many(range(spool.CHUNK_DRAFTS))) == 1
+    monkeypatch.setattr(spool, "CHUNK_DRAFTS", 10)
+    proxy.latency = 0.02  # so that a chunk and the commit behind it are answered together
+    assert trips(proxy, lambda: mail.send_many(range(30))) <= 3
+    assert waiting(url, mail) == 5031
+
+
+def test_a_chunk_that_fails_unawaited_fails_its_send_many(app, url, monkeypatch):
+    mail = app.queue("mail")
+    mail.send("kept")
+    with psycopg.connect(url) as connection:
+        connection.execute("alter table ferryq_messages add check (kind <> 'barred')")
+    monkeypatch.setattr(spool, "CHUNK_DRAFTS", 1)
+    for kinds in (["a", "barred", "b"], ["a", "b", "barred"]):
+        with pytest.raises(ferryq.StorageError, match="violates check constraint"):
+            mail.send_many(ferryq.Outgoing(1, kind=kind) for kind in kinds)
+    assert waiting(url, mail) == 1
+
+
+def test_what_a_topic_multiplies_is_divided_among_statements(app, proxy, monkeypatch):
+    events = app.topic("events")
+    subscriptions = [events.subscription(name) for name in "abc"]
+    subscriptions[1].send(0, id="1")
+    monkeypatch.setattr(sending, "MOST_MESSAGES", 2)
+    proxy.round_trips = 0
+    assert events.send_many(with_ids(*"1221")) == (2, 2)
+    assert proxy.round_trips > 2
+    assert [[it.id for it in each.peek()] for each in subscriptions] == [["1", "2"]] * 3
+
+
+@pytest.mark.parametrize("hours", [-1, 1])
+def test_a_send_finds_out_that_the_servers_clock_has_moved(app, monkeypatch, hours):
+    mail = app.queue("mail")
+    mail.send("which reads the clock")
+    monkeypatch.setattr(clock, "HOLDS", -inf)
+    monkeypatch.setattr(clock, "monotonic", lambda: time.monotonic() + 3600 * hours)
+    assert mail.find(mail.send(1)).sent_at.timestamp() == pytest.approx(time.time(), abs=60)
+
+
+def test_a_send_to_the_outbox_is_one_round_trip(url, proxy):
+    with socket.socket() as deaf, psycopg.connect(proxy.in_front_of(url)) as tx:
+        deaf.bind((LOOPBACK, 0))
+        broker = f"amqp://{LOOPBACK}:{deaf.getsockname()[1]}"
+        with closing(ferryq.App(proxy.in_front_of(url), broker=broker)) as app:
+            mail = app.queue("mail")
+            mail.send("which connects", delay=600)
+            assert trips(proxy, lambda: mail.send("which stays", delay=600)) == 1
+            mail.send(0, id="seen", tx=tx)
+            partly_delayed = [ferryq.Outgoing(1), ferryq.Outgoing(2, delay=600)]
+            sends = (
+                lambda: session(mail, tx),
+                lambda: session(mail, tx, "seen"),
+                lambda: mail.send_many(with_ids("a", "seen", "a"), tx=tx),
+                lambda: mail.send_many(partly_delayed, tx=tx),
+            )
+            assert [trips(proxy, send) for send in sends] == [1] * len(sends)
+            tx.commit()
+            with app.store.database.transaction() as connection:
+                entries, _ = outbox.lease(connection)
+    assert [it.unpacked()[0].envelope.parts for it in entries] == [None, 2, 1, None, None]
+    assert waiting(url, mail) == 3
+
+
+def test_listeners_repeat_a_bursts_notification_for_a_send_that_commits_late(postgres_url):
+    with closing(ferryq.App(postgres_url)) as app, closing(app.store.database.listen()) as listener:
+        mail, heard = app.queue("mail"), []
+        for number in range(50):
+            mail.send(number)
+        sent_at = time.monotonic()
+        while not heard or heard[-1] < sent_at + 0.2:
+            assert time.monotonic() < sent_at + 5
+            select.select(listener.filenos(), [], [], min(1, max(0, listener.poll_interval())))
+            heard += [time.monotonic() for _ in listener.receive()]
 
 
 def test_a_lone_sender_keeps_to_one_connection_and_one_plan(postgres_url):
@@ -132,7 +292,7 @@ def test_a_lone_sender_keeps_to_one_connection_and_one_plan(postgres_url):
 def test_a_few_ids_are_counted_in_one_round_trip(proxy, destinations):
     for to, _ in destinations:
         proxy.round_trips = 0
-        sent = to.send_many(ferryq.Outgoing(1, id=id) for id in ("a", "seen", "b", "a"))
+        sent = to.send_many(with_ids("a", "seen", "b", "a"))
         assert (sent, proxy.round_trips) == ((2, 2), 1)
 
 

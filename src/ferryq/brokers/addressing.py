@@ -13,11 +13,11 @@ from ferryq.brokers import packing, parking
 from ferryq.brokers.base import Broker
 from ferryq.brokers.declared import is_provisioned, layout_of, own_layout
 from ferryq.brokers.envelope import Envelope, scalars
-from ferryq.model.rows import Draft, Extras
-from ferryq.storage import replies, routing, sending
+from ferryq.model.rows import Draft
+from ferryq.storage import routing
 from ferryq.storage.connection import Connection
 from ferryq.storage.declarations import Declarations
-from ferryq.storage.sending import UNMATCHED, Copy
+from ferryq.storage.send_plan import UNMATCHED
 
 
 class Addressed(NamedTuple):
@@ -46,29 +46,6 @@ def addressed(
         Addressed(envelope, name, queues_of(declarations, name, draft))
         for envelope, draft in zip(envelopes, drafts, strict=True)
     ]
-
-
-def without_repeats(
-    connection: Connection, declarations: Declarations, sends: list[Addressed], drafts: list[Draft]
-) -> list[Addressed]:
-    """Narrow each send to the queues to which its id is new, and drop those with none left."""
-    if not any(draft.id for draft in drafts):
-        return sends
-    copies = [
-        Copy(queue, drafts[source], source)
-        for source, sent in enumerate(sends)
-        for queue in sent.queues
-    ]
-    new_to, sends = defaultdict(list), sends.copy()
-    for copy in sending.without_repeats(connection, declarations, copies, drafts):
-        new_to[copy.source].append(copy.queue)
-        if (session := copy.draft).parts:  # Some of its messages may have been left out.
-            sent = sends[copy.source]
-            rest = replace(sent.envelope, body=session.body, parts=session.parts, kind=session.kind)
-            sends[copy.source] = sent._replace(envelope=rest)
-    if 0 in new_to:
-        replies.forget(connection, Extras.unpack(drafts[0].extras).reply_to)
-    return [sends[source]._replace(queues=queues) for source, queues in new_to.items()]
 
 
 def may_publish(declarations: Declarations, sent: Addressed) -> bool:

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import compress
 
 from ferryq.brokers import addressing, declared, depths, outbox, provisioning
 from ferryq.brokers.addressing import Addressed
@@ -12,13 +14,13 @@ from ferryq.brokers.relay_threads import SenderRelay
 from ferryq.brokers.source import BrokerSource
 from ferryq.errors import CommitUnknown, ConfigError, InvalidMessage, Unavailable
 from ferryq.model.rows import Draft, given_keys
-from ferryq.storage import sending
 from ferryq.storage.access import Access
 from ferryq.storage.connection import Connection
 from ferryq.storage.counting import Tally
 from ferryq.storage.database import failing_fast
 from ferryq.storage.database_source import DatabaseSource
 from ferryq.storage.declarations import Declarations
+from ferryq.storage.send_plan import Outbound, Outcome, Plan
 from ferryq.storage.source import Source
 
 log = logging.getLogger("ferryq")
@@ -83,10 +85,15 @@ class BrokerCarrier:
     def publish(self, name: str, draft: Draft) -> str | None:
         if draft.id:  # It must be remembered in the same commit that makes its message durable.
             return None
-        declarations = self._access.declarations()
+        with self._access.database.connection() as connection:
+            # Whatever is written has its declarations checked then, at no further round trip.
+            with suppress(ConfigError, InvalidMessage):
+                if not self._goes_to_broker(self._access.catalog.cached(connection), name, draft):
+                    return None
+            declarations = self._access.catalog.current(connection)
         if not self._goes_to_broker(declarations, name, draft):
             return None
-        [sent] = self._addressed(declarations, name, [draft])
+        [sent] = self._addressed(declarations, name, [draft], self._access.database.now())
         # Only the outbox makes several publications happen all or not at all.
         takes_several = len(sent.queues) > 1 and not self.broker.has_filters
         if takes_several or not addressing.may_publish(declarations, sent):
@@ -105,58 +112,25 @@ class BrokerCarrier:
         except Unavailable as error:
             raise CommitUnknown(f"a send was published, but not seen through: {error}") from None
 
-    def write(
-        self, connection: Connection, declarations: Declarations, name: str, drafts: list[Draft]
-    ) -> tuple[int, str | None]:
-        leaving: list[Draft] = []
-        staying: list[Draft] = []
-        for draft in drafts:
-            (leaving if self._goes_to_broker(declarations, name, draft) else staying).append(draft)
-        repeats, id = 0, None
-        if staying:
-            repeats, id = sending.write(connection, declarations, name, staying)
-        if not leaving:
-            return repeats, id
-        sends = self._addressed(declarations, name, leaving)
-        if fresh := addressing.without_repeats(connection, declarations, sends, leaving):
-            outbox.put(connection, fresh)
-            self._relay.expect(len(fresh))
-        return repeats + len(leaving) - len(fresh), sends[0].envelope.id
+    def pack(self, plan: Plan, name: str, drafts: list[Draft]) -> list[Outbound | None]:
+        leave = [self._goes_to_broker(plan.declarations, name, draft) for draft in drafts]
+        if not (leaving := [*compress(drafts, leave)]):
+            return [None] * len(drafts)
+        entries = map(outbox.packed, self._addressed(plan.declarations, name, leaving, plan.now))
+        return [next(entries) if leaves else None for leaves in leave]
 
-    def write_at_once(
-        self,
-        connection: Connection,
-        declarations: Declarations,
-        name: str,
-        drafts: list[Draft],
-        *,
-        counted: bool,
-    ) -> tuple[int, list[str]] | None:
-        from ferryq.brokers import outbox_plan
-        from ferryq.storage.postgres import send_plan
-
+    def wrote(self, name: str, outcome: Outcome) -> None:
+        self._relay.expect(len({copy.source for copy in outcome.stored if copy.outbound}))
+        declarations = outcome.plan.declarations
         if declarations[name].is_topic and not declared.is_provisioned(declarations, name):
-            return None
-        try:
-            leaving = [it for it in drafts if self._goes_to_broker(declarations, name, it)]
-            sends = self._addressed(declarations, name, leaving) if leaving else []
-        except (ConfigError, InvalidMessage):
-            return None  # Only the latest declarations can refuse a message.
-        if not leaving:
-            staying = [(name, draft) for draft in drafts]
-            return send_plan.send(connection, declarations, staying, counted=counted)
-        if len(leaving) < len(drafts) or not outbox_plan.fits(drafts):
-            return None
-        if done := outbox_plan.put(connection, declarations, sends, drafts, counted=counted):
-            self._relay.expect(len(drafts) - done[0])
-        return done
+            self._warn_unprovisioned(declarations, name)
 
     def _addressed(
-        self, declarations: Declarations, name: str, drafts: list[Draft]
+        self, declarations: Declarations, name: str, drafts: list[Draft], now: float
     ) -> list[Addressed]:
         """Pack drafts for the broker, and refuse now what it would refuse from the outbox."""
         self.broker.check([declared.layout_of(declarations, name)])
-        sends = addressing.addressed(declarations, name, drafts, self._access.database.now())
+        sends = addressing.addressed(declarations, name, drafts, now)
         for sent in sends:
             self.broker.check_envelope(sent.envelope)
         return sends
@@ -183,12 +157,9 @@ class BrokerCarrier:
             return False
         if any(declarations[queue].priority_rules for queue in matches):
             self.require("priority_rules on a subscription")
-        return self._has_current_rules(declarations, name)
+        return declared.is_provisioned(declarations, name)  # Old rules would drop messages unseen.
 
-    def _has_current_rules(self, declarations: Declarations, topic: str) -> bool:
-        """Tell whether a topic's rules are up to date. Old ones would drop messages unseen."""
-        if declared.is_provisioned(declarations, topic):
-            return True
+    def _warn_unprovisioned(self, declarations: Declarations, topic: str) -> None:
         if (wanted := declared.fingerprint(declarations, topic)) not in self._warned:
             self._warned.add(wanted)
             log.warning(
@@ -197,4 +168,3 @@ class BrokerCarrier:
                 topic,
                 self.broker.name,
             )
-        return False

@@ -8,7 +8,7 @@ A broker may report one message that it will never take as a passing fault of it
 that keep failing are leased fewer at a time, until the one at fault is alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -18,16 +18,15 @@ from ferryq.brokers.addressing import Addressed
 from ferryq.brokers.envelope import STAMP, Envelope, from_stamp
 from ferryq.model.limits import MIB
 from ferryq.model.priority import HIGHEST
-from ferryq.model.rows import derived_id
+from ferryq.model.rows import derived_id, unpack_parts
 from ferryq.storage.connection import Connection
-from ferryq.storage.notifications import Notification
+from ferryq.storage.send_plan import IN_OUTBOX, Outbound
 
 LEASE = 20.0
 STEP, STEP_BYTES = 2000, 8 * MIB
 NARROWED = (50, 1)
 """How many entries are leased together after their second failure, and after their third."""
-NAME = "ferryq:outbox"
-NOTIFICATION = Notification("ready", NAME)
+NOTIFICATION = IN_OUTBOX
 DAMAGED = "its row in the outbox was damaged, and only its body and priority are left"
 
 
@@ -50,6 +49,9 @@ class Entry(NamedTuple):
             if self.subscriptions:
                 queues = msgspec.json.decode(self.subscriptions, type=list[str])
             if envelope := from_stamp({STAMP: self.stamp}, self.body):
+                # A session may have lost its repeated messages since it was stamped.
+                if envelope.parts and (parts := unpack_parts(self.body)):
+                    envelope.parts, envelope.kind = len(parts), parts[0].kind
                 return Addressed(envelope, self.destination, queues), None
         id = derived_id(self.sent_at, self.seq)
         rest = Envelope(
@@ -58,29 +60,15 @@ class Entry(NamedTuple):
         return Addressed(rest, self.destination, queues), DAMAGED
 
 
-def put(connection: Connection, sends: Sequence[Addressed]) -> None:
-    """Store sends that were made at one time to one destination."""
-    shared = {"sent_at": sends[0].envelope.sent_at, "destination": sends[0].name}
-    rows = [
-        {
-            "priority": envelope.priority,
-            "subscriptions": None if queues == [name] else msgspec.json.encode(queues).decode(),
-            "stamp": envelope.stamp().encode(),
-            "body": envelope.body,
-        }
-        for envelope, name, queues in sends
-    ]
-    if connection.database.dialect == "postgres":  # One statement takes an array for each column.
-        columns = {column: [row[column] for row in rows] for column in rows[0]}
-        connection.write("outbox.put", **shared, **columns)
-    else:
-        connection.write_many("outbox.put", [shared | row for row in rows])
-    connection.notifications.add(NOTIFICATION)
+def packed(sent: Addressed) -> Outbound:
+    """Give a send as a plan puts it in the outbox."""
+    envelope, name, queues = sent
+    return Outbound(envelope.id, name, queues, envelope.priority, envelope.stamp().encode())
 
 
 def lease(connection: Connection) -> tuple[list[Entry], float]:
     """Lease the next entries to relay. Give them, the most urgent first, and the lease's end."""
-    connection.lock(NAME)
+    connection.lock(NOTIFICATION.name)
     seqs, room = [], STEP_BYTES
     for seq, size in _unleased(connection):
         seqs.append(seq)

@@ -7,7 +7,7 @@ from ferryq.model.rows import Draft
 from ferryq.storage.connection import Connection
 from ferryq.storage.counting import Tally
 from ferryq.storage.database_source import DatabaseSource
-from ferryq.storage.declarations import Declarations
+from ferryq.storage.send_plan import Outbound, Outcome, Plan
 from ferryq.storage.source import Source
 
 
@@ -20,21 +20,11 @@ class Carrier(Protocol):
     def publish(self, name: str, draft: Draft) -> str | None:
         """Send outside any transaction and give the id, or give None if it must be written."""
 
-    def write(
-        self, connection: Connection, declarations: Declarations, name: str, drafts: list[Draft]
-    ) -> tuple[int, str | None]:
-        """Send in a transaction. Gives the number of duplicates, and the id of a lone draft."""
+    def pack(self, plan: Plan, name: str, drafts: list[Draft]) -> list[Outbound | None]:
+        """Give each draft's entry for the outbox, or None if it stays in the database."""
 
-    def write_at_once(
-        self,
-        connection: Connection,
-        declarations: Declarations,
-        name: str,
-        drafts: list[Draft],
-        *,
-        counted: bool,
-    ) -> tuple[int, list[str]] | None:
-        """Send to PostgreSQL in one round trip, by declarations that may be old, or give None."""
+    def wrote(self, name: str, outcome: Outcome) -> None:
+        """Note what this thread has just stored of the drafts that were packed."""
 
     def committed(self) -> None:
         """Pass on what this thread has written, now that it has committed."""

@@ -23,11 +23,6 @@ class MessageTable(Protocol):
     ) -> int | None:
         """Store a message and give its key, unless the declarations have left `revision`."""
 
-    def insert_later(
-        self, values: dict[str, Any], revision: int, notification: Notification
-    ) -> None:
-        """Do the same on a connection that is pipelining. Old declarations void its batch."""
-
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         """Store messages in order, given the values that all share and a column for each other."""
 

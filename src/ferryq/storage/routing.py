@@ -28,7 +28,10 @@ def destinations(declarations: Declarations, topic: str, draft: Draft) -> list[t
     for part in unpack_parts(draft.body):
         for queue in match(Extras.unpack(part.extras).properties, part.kind, part.id) or kept:
             sessions[queue].append(part)
-    copies = {queue: with_parts(draft, parts) for queue, parts in sessions.items()}
+    copies = {
+        queue: draft if len(parts) == draft.parts else with_parts(draft, parts)
+        for queue, parts in sessions.items()
+    }
     if topic in copies and len(copies) > 1:  # or its redrive would pass for a repeat of the rest
         copies[topic].id = next(new_ids())
     return list(copies.items())

@@ -1,48 +1,50 @@
-"""Which transaction a send is written in, and by which path."""
+"""Which transaction a send is written in, and by which declarations."""
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
-from ferryq.errors import CommitUnknown, StorageError
-from ferryq.model.ids import RepeatedId
+from ferryq.errors import CommitUnknown, ConfigError, InvalidMessage, StorageError
 from ferryq.model.rows import Draft
 from ferryq.storage import sending
 from ferryq.storage.access import Access
 from ferryq.storage.connection import Connection, atomically
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.messages import Send
+from ferryq.storage.send_plan import Outcome, Plan
 from ferryq.storage.shared_commits import SharedCommits
 from ferryq.storage.spool import Spool
 
 T = TypeVar("T")
+Runs = list[tuple[str, list[Draft]]]
+"""Drafts in their order, by the queue or topic that they are sent to."""
 
 RETRY_FOR = 30.0
-FEW = 100
-"""For more messages than this, COPY is worth its round trips."""
 
 
 def send(access: Access, name: str, draft: Draft, tx: Any, shared: SharedCommits) -> str:
     """Send one message and give its id, also if it was dropped as a duplicate."""
     database, write = access.database, partial(_write_one, access, name, draft)
     if tx is not None or database.current_transaction():
-        return in_transaction(access, tx, write)
+        return in_transaction(access, tx, write, checked=True)
     if carrier := access.carrier:
         if not (id := carrier.publish(name, draft)):
-            id = in_transaction(access, None, write)
+            id = in_transaction(access, None, write, checked=True)
             carrier.committed()
         return id
     if (tx := access.ambient()) is not None:
-        return in_transaction(access, tx, write)
-    if not database.single_writer:
-        return _alone(access, write)  # PostgreSQL itself shares a sync among those who commit.
+        return in_transaction(access, tx, write, checked=True)
+    if not database.single_writer:  # PostgreSQL itself shares a sync among those who commit.
+        return _alone(access, write, checked=True)
     if shared.busy and (id := shared.send(name, draft)):
         return id
     try:
         shared.busy = True
-        return _alone(access, write)
+        return _alone(access, write, checked=True)
     finally:
         shared.busy = shared.writing
 
@@ -51,19 +53,17 @@ def send_many(access: Access, name: str, drafts: Spool, tx: Any) -> tuple[int, i
     """Send all of the drafts or none. Give how many were sent, and how many were duplicates."""
 
     def write(connection: Connection) -> tuple[int, int]:
-        few = drafts.at_most(FEW)
-        if few and (done := _at_once(access, connection, [(name, it) for it in few], counted=True)):
-            return len(few) - done[0], done[0]
         access.catalog.flush(connection)
-        total = repeats = 0
-        with indivisibly(connection):
-            declarations = access.catalog.current(connection)
+        total, repeats, declarations = 0, 0, None
+        with indivisibly(connection) if len(drafts) > 1 else nullcontext():
             for chunk in drafts:
+                outcome = _write(access, connection, [(name, chunk)], declarations, counted=True)
+                declarations = outcome.plan.declarations
                 total += len(chunk)
-                repeats += _write(access, connection, declarations, name, chunk)[0]
+                repeats += len(outcome.repeats())
         return total - repeats, repeats
 
-    counts = in_transaction(access, tx, write)
+    counts = in_transaction(access, tx, write, checked=True)
     if tx is None:
         committed(access)
     return counts
@@ -76,16 +76,16 @@ def send_together(access: Access, take: Callable[[], list[Send]]) -> list[str]:
     """
 
     def write(connection: Connection) -> list[str]:
-        if not access.database.single_writer:
-            if len(sends := take()) == 1:
-                return [_write_one(access, *sends[0], connection)]
-            if done := _at_once(access, connection, sends):
-                return done[1]
-        access.catalog.flush(connection)
-        with atomically(connection):
-            return [_write_one(access, name, draft, connection) for name, draft in take()]
+        if access.database.single_writer:
+            access.catalog.flush(connection)
+            with atomically(connection):
+                return [_write_one(access, name, draft, connection) for name, draft in take()]
+        if len(sends := take()) == 1:
+            return [_write_one(access, *sends[0], connection)]
+        runs = [(name, [draft for _, draft in run]) for name, run in groupby(sends, itemgetter(0))]
+        return _write(access, connection, runs).ids()
 
-    return _alone(access, write)
+    return _alone(access, write, checked=True)
 
 
 def committed(access: Access) -> None:
@@ -96,64 +96,81 @@ def committed(access: Access) -> None:
 
 def _write_one(access: Access, name: str, draft: Draft, connection: Connection) -> str:
     declarations = access.catalog.cached(connection)
-    if not access.carrier and sending.needs_one_insert(declarations, name, draft):
-        if id := sending.write_one(connection, declarations, name, draft, checked=True):
-            return id
-    elif done := _at_once(access, connection, [(name, draft)]):
-        return done[1][0]
-    with indivisibly(connection):
-        repeats, id = _write(access, connection, access.catalog.current(connection), name, [draft])
-    return RepeatedId(id) if repeats else id or ""
-
-
-def _at_once(
-    access: Access, connection: Connection, sends: list[Send], *, counted: bool = False
-) -> tuple[int, list[str]] | None:
-    """Send in one round trip, where the database is a server. None means that nothing was sent."""
-    if access.database.single_writer:
-        return None
-    declarations = access.catalog.cached(connection)
-    if carrier := access.carrier:  # Its sends share no commit, so these have one destination.
-        name, drafts = sends[0][0], [draft for _, draft in sends]
-        return carrier.write_at_once(connection, declarations, name, drafts, counted=counted)
-    from ferryq.storage.postgres import send_plan
-
-    return send_plan.send(connection, declarations, sends, counted=counted)
+    if not access.carrier and (id := sending.insert_plain(connection, declarations, name, draft)):
+        return id
+    return _write(access, connection, [(name, [draft])]).ids()[0]
 
 
 def _write(
     access: Access,
     connection: Connection,
-    declarations: Declarations,
-    name: str,
-    drafts: list[Draft],
-) -> tuple[int, str | None]:
-    write = access.carrier.write if access.carrier else sending.write
-    return write(connection, declarations, name, drafts)
+    runs: Runs,
+    confirmed: Declarations | None = None,
+    *,
+    counted: bool = False,
+) -> Outcome:
+    """Store drafts by the cached declarations, or by the latest if those prove to be old.
+
+    Those that this transaction has already `confirmed` are not checked again.
+    """
+    database, outcome = access.database, None
+    write = partial(sending.writer(database.dialect).write, connection, counted=counted)
+
+    def plan_by(declarations: Declarations) -> Plan:
+        plan = Plan(declarations, database.now())
+        for name, drafts in runs:
+            plan.add(
+                name, drafts, access.carrier.pack(plan, name, drafts) if access.carrier else ()
+            )
+        return plan
+
+    if confirmed:
+        outcome = write(plan_by(confirmed), checked=False)
+    else:
+        cached, plan = access.catalog.cached(connection), None
+        with suppress(ConfigError, InvalidMessage):  # Only the latest can refuse a message.
+            plan = plan_by(cached)
+        if not (plan and (outcome := write(plan, checked=True))):
+            with indivisibly(connection):
+                outcome = write(plan_by(access.catalog.current(connection)), checked=False)
+    assert outcome
+    if access.carrier:  # Its sends share no commit, so these have one destination.
+        access.carrier.wrote(runs[0][0], outcome)
+    return outcome
 
 
 def indivisibly(connection: Connection) -> AbstractContextManager[None]:
+    """Have a block's statements happen all or not at all."""
     # On PostgreSQL an error ends the whole transaction anyway, and savepoints are costly.
     needless = connection.in_transaction and not connection.database.single_writer
     return nullcontext() if needless else atomically(connection)
 
 
-def in_transaction(access: Access, tx: Any, write: Callable[[Connection], T]) -> T:
-    """Write in the transaction that is given or open, or else alone."""
-    if current := access.database.current_transaction(tx):
+def in_transaction(
+    access: Access, tx: Any, write: Callable[[Connection], T], *, checked: bool = False
+) -> T:
+    """Write in the transaction that is given or open, or else alone.
+
+    A write that is `checked` finds out by itself if the database's clock must be read again.
+    """
+    database = access.database
+    if current := database.current_transaction(tx):
         with current as connection:
             return write(connection)
     if tx is None and (tx := access.ambient()) is None:
-        return _alone(access, write)
-    with access.database.borrow(tx) as connection:
+        return _alone(access, write, checked=checked)
+    writer = sending.writer(database.dialect)
+    with writer.borrow(database, tx) if checked else database.borrow(tx) as connection:
         return write(connection)
 
 
-def _alone(access: Access, write: Callable[[Connection], T]) -> T:
+def _alone(access: Access, write: Callable[[Connection], T], *, checked: bool) -> T:
     """Write on a connection of Ferryq's, and try again after a failure that may pass."""
     database, deadline = access.database, None
     while True:
-        connection = database.acquire()
+        connection = (
+            sending.writer(database.dialect).acquire(database) if checked else database.acquire()
+        )
         try:
             return write(connection)
         except CommitUnknown:

@@ -4,14 +4,14 @@ from ferryq.model.rows import Draft, Row, unpack_parts
 from ferryq.storage.connection import Connection
 
 
-def member_ids(session: Draft) -> list[str]:
-    """Give the distinct ids that a session's messages were given."""
-    return [*{part.id for part in unpack_parts(session.body) if part.id}]
+def member_ids(draft: Draft) -> list[str]:
+    """Give the distinct ids that a draft's messages were given, if it is a session."""
+    return [*{part.id for part in unpack_parts(draft.body) if part.id}] if draft.parts else []
 
 
 def list_members(connection: Connection, queue: str, draft: Draft) -> None:
     """Index the named messages of a draft that has just been stored, if it is a session."""
-    if draft.parts and (ids := member_ids(draft)):
+    if ids := member_ids(draft):
         connection.write("sessions.list_members", queue=queue, session=draft.id, members=ids)
 
 

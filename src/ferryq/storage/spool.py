@@ -31,12 +31,12 @@ class Spool:
     def _collect(self, drafts: Iterable[Draft]) -> None:
         chunk, size = self._last, 0
         for draft in drafts:
-            chunk.append(draft)
-            size += len(draft.body) + len(draft.extras or b"")
             if size >= CHUNK_BYTES or len(chunk) == CHUNK_DRAFTS:
                 self._spill(chunk)
                 chunk.clear()
                 size = 0
+            chunk.append(draft)
+            size += len(draft.body) + len(draft.extras or b"")
 
     def _spill(self, chunk: list[Draft]) -> None:
         from tempfile import TemporaryFile
@@ -51,9 +51,9 @@ class Spool:
                 "free some space, or set TMPDIR"
             ) from error
 
-    def at_most(self, count: int) -> list[Draft] | None:
-        """Give all of the drafts, if there are no more than `count` and they are in memory."""
-        return None if self._file or len(self._last) > count else self._last
+    def __len__(self) -> int:
+        """Count the chunks."""
+        return len(self._lengths) + bool(self._last)
 
     def __iter__(self) -> Iterator[list[Draft]]:
         if self._file:

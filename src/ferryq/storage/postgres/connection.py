@@ -17,6 +17,7 @@ from ferryq.storage.errors import TransientError
 from ferryq.storage.options import TransactionOptions
 from ferryq.storage.postgres import errors
 from ferryq.storage.postgres.admission import Admission, Place, Use
+from ferryq.storage.postgres.clock import Clock
 from ferryq.storage.postgres.notifier import Merger
 from ferryq.storage.postgres.session import IDLE, ServerSession, literal
 from ferryq.storage.postgres.values import Result
@@ -24,8 +25,6 @@ from ferryq.storage.queries import query
 
 PREPARED = frozenset(
     {
-        "messages.send",
-        "messages.send_later",
         "messages.heads",
         "messages.claim",
         "messages.acknowledge",
@@ -33,8 +32,6 @@ PREPARED = frozenset(
         "declarations.revision",
         "order_keys.leave_turns",
         "groups.tally",
-        "outbox.send",
-        "outbox.send_later",
         "receipts.find",
         "receipts.insert",
         "receipts.insert_later",
@@ -52,6 +49,7 @@ class PooledDatabase(Database):
     """The channel of its notifications. It is empty until the schema is known to be in place."""
     merger: Merger
     admission: Admission
+    clock: Clock
 
     @abstractmethod
     def check_out(self, use: Use) -> tuple[Place, ServerSession]:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import psycopg
@@ -20,16 +20,19 @@ from ferryq.storage.options import ConnectionOptions
 from ferryq.storage.postgres import driver as drivers
 from ferryq.storage.postgres import errors
 from ferryq.storage.postgres.admission import Admission, Exhausted, Place, Use
+from ferryq.storage.postgres.clock import Clock
 from ferryq.storage.postgres.connection import BorrowedConnection, PooledDatabase
 from ferryq.storage.postgres.foreign import ForeignConnection, ForeignDriver
 from ferryq.storage.postgres.notifier import Merger, NotifyListener
 from ferryq.storage.postgres.pool import DriverPool, PooledDriver
 from ferryq.storage.postgres.pooled import PooledConnection
+from ferryq.storage.postgres.sending_connection import SendingConnection
 from ferryq.storage.postgres.session import ServerSession
+
+Pooled = TypeVar("Pooled", bound=PooledConnection)
 
 OLDEST_SERVER = 14
 RECONNECT_FOR = 30.0
-CLOCK_HOLDS = 60.0
 PUBLIC = ("service", "host", "hostaddr", "port", "dbname", "user", "sslmode", "options")
 IDENTITY = "select current_database()::text, date_part('epoch', pg_postmaster_start_time())"
 
@@ -51,8 +54,7 @@ class PostgresDatabase(PooledDatabase):
         self.merger = Merger()
         self._codec = "utf-8"
         self._schema_lock = threading.RLock()
-        self._clock_offset = 0.0
-        self._clock_read_at = float("-inf")
+        self.clock = Clock()
         self._verified: weakref.WeakSet[object] = weakref.WeakSet()
 
     @property
@@ -75,7 +77,7 @@ class PostgresDatabase(PooledDatabase):
     def now(self) -> float:
         if not self.channel:
             self.release(self.acquire())
-        return time.monotonic() + self._clock_offset + self.skew.seconds
+        return self.clock.now() + self.skew.seconds
 
     def storable(self, text: str) -> str:
         return text.encode(self._codec, "backslashreplace").decode(self._codec)
@@ -83,7 +85,14 @@ class PostgresDatabase(PooledDatabase):
     # The pool
 
     def acquire(self) -> Connection:
-        return self._acquire(Use.WORKER if self in self.admission.workers else Use.STATEMENT)
+        return self._acquire(self._own_use())
+
+    def acquire_for_send(self) -> SendingConnection:
+        """Take a connection without reading an old clock again, as the send will check that."""
+        return self._made_ready(SendingConnection(self, self._own_use()), reads_clock=False)
+
+    def _own_use(self) -> Use:
+        return Use.WORKER if self in self.admission.workers else Use.STATEMENT
 
     @contextmanager
     def beside(self, connection: Connection) -> Iterator[Connection]:
@@ -103,10 +112,12 @@ class PostgresDatabase(PooledDatabase):
                 self.release(own)
 
     def _acquire(self, use: Use) -> PooledConnection:
-        connection = PooledConnection(self, use)
+        return self._made_ready(PooledConnection(self, use), reads_clock=self.clock.is_old())
+
+    def _made_ready(self, connection: Pooled, *, reads_clock: bool) -> Pooled:
         try:
-            if time.monotonic() - self._clock_read_at > CLOCK_HOLDS:
-                self._read_clock(connection)
+            if reads_clock or not self.clock.is_known:
+                self.clock.read(connection)
             if not self.channel:
                 self._ensure_schema(connection)
             connection.run_on_connect()
@@ -202,7 +213,7 @@ class PostgresDatabase(PooledDatabase):
         except psycopg.Error as error:
             raise errors.explain(error, self.label, lost=driver.closed) from error
         driver.is_lost = partial(_is_lost, session, self._parameters, weakref.ref(self._pool))
-        self._clock_read_at = float("-inf")  # as it may be another server's clock now
+        self.clock.is_known = False  # as it may be another server's clock now
         return session
 
     def _open(self, parameters: dict[str, Any]) -> drivers.Driver:
@@ -210,13 +221,6 @@ class PostgresDatabase(PooledDatabase):
             return drivers.connect(parameters)
         except psycopg.Error as error:
             raise errors.explain(error, self.label, lost=True) from None
-
-    def _read_clock(self, connection: Connection) -> None:
-        asked_at = time.monotonic()
-        server_time = connection.fetch_value("database.clock")
-        answered_at = time.monotonic()
-        self._clock_offset = server_time - (asked_at + answered_at) / 2
-        self._clock_read_at = answered_at
 
     def _ensure_schema(self, connection: PooledConnection) -> None:
         with self._schema_lock:
@@ -239,7 +243,7 @@ class PostgresDatabase(PooledDatabase):
                 connection.run_script(f"alter function {function} set search_path = {{schema}}")
 
     @contextmanager
-    def borrow(self, driver: Any) -> Iterator[Connection]:
+    def borrow(self, driver: Any, *, checks_clock: bool = False) -> Iterator[Connection]:
         if not isinstance(driver, psycopg.Connection | ForeignDriver):
             raise ConfigError(
                 f"tx must be a psycopg, psycopg2 or asyncpg connection to {self.label}, "
@@ -257,17 +261,22 @@ class PostgresDatabase(PooledDatabase):
             connection, session = ForeignConnection(self, driver), driver.connection
         if not self.channel:
             self._check_holds_no_lock(connection)
-        if session not in self._verified or time.monotonic() - self._clock_read_at > CLOCK_HOLDS:
-            with self.beside(connection) as own:
-                assert isinstance(own, PooledConnection)
-                if own.execute(IDENTITY, {}) != connection.execute(IDENTITY, {}):
-                    raise ConfigError(
-                        f"tx is connected to another database than the queue's, {self.label}; "
-                        "pass a connection to that one"
-                    )
+        if session not in self._verified:
+            self._check_same_database(connection)
             self._verified.add(session)
+        if not checks_clock and self.clock.is_old():
+            self.release(self.acquire())
         yield connection
         connection.notify()
+
+    def _check_same_database(self, connection: BorrowedConnection) -> None:
+        with self.beside(connection) as own:
+            assert isinstance(own, PooledConnection)
+            if own.execute(IDENTITY, {}) != connection.execute(IDENTITY, {}):
+                raise ConfigError(
+                    f"tx is connected to another database than the queue's, {self.label}; "
+                    "pass a connection to that one"
+                )
 
     def _check_holds_no_lock(self, connection: BorrowedConnection) -> None:
         """Refuse at once a migration that would wait for the caller's own transaction."""

@@ -1,12 +1,10 @@
 """The table of messages on PostgreSQL."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import repeat, starmap
 from typing import Any
 
-from ferryq.errors import StorageError, Unavailable
 from ferryq.model.claims import Head
 from ferryq.model.rows import Row
 from ferryq.storage.claim import ClaimRequest
@@ -31,42 +29,12 @@ TYPES = {
 
 
 @lru_cache(maxsize=64)
-def _insert(schema: str, template: str, names: tuple[str, ...]) -> str:
+def insert_sql(schema: str, template: str, names: tuple[str, ...]) -> str:
     """Fill in a named insert with the columns among these parameters."""
     columns = [name for name in names if name not in ("revision", "channel", "payload")]
     sql = query("postgres", schema.replace("%", "%%"), template)
     values = ", ".join(f"%({column})s" for column in columns)
     return sql.replace("<columns>", ", ".join(columns)).replace("<values>", values)
-
-
-def notifying(
-    connection: PostgresConnection,
-    notifications: Collection[Notification],
-    send: Callable[[list[str]], list[Any]],
-) -> list[Any]:
-    """Run a send's one statement, which is given the payloads that it must notify itself."""
-    if connection.in_transaction:
-        if not connection.own:
-            return send([each.encode().decode() for each in notifications])
-        connection.notifications.update(notifications)
-        return send([])
-    merger, payloads, merged = connection.database.merger, [], []
-    for each in notifications:
-        if payload := merger.payload(each):
-            payloads.append(payload.decode())
-        else:
-            merged.append(each)
-    try:
-        rows = send(payloads)
-    except Unavailable as error:
-        if connection.driver.closed:
-            raise connection.commit_unknown() from error
-        raise
-    if late := [*filter(merger.missed_echo, merged)]:
-        connection.notifications.update(late)
-        with suppress(StorageError):
-            connection.notify()
-    return rows
 
 
 class Messages:
@@ -78,30 +46,18 @@ class Messages:
     def insert_one(
         self, values: dict[str, Any], revision: int | None, notification: Notification
     ) -> int | None:
-        def insert(payloads: list[str]) -> list[Any]:
-            values["revision"] = revision
-            values["channel"], values["payload"] = database.channel, "".join(payloads)
-            sql = _insert(database.schema, "messages.insert", tuple(values))
-            return self.connection.execute(sql, values, hot=True).rows
-
-        database = self.connection.database
-        inserted = notifying(self.connection, (notification,), insert)
-        return int(inserted[0][0]) if inserted else None
-
-    def insert_later(
-        self, values: dict[str, Any], revision: int, notification: Notification
-    ) -> None:
-        values["revision"] = revision
-        sql = _insert(self.connection.database.schema, "messages.insert_later", tuple(values))
-        self.connection.execute(sql, values, hot=True, later=True)
+        values |= {"revision": revision, "channel": "", "payload": ""}
+        sql = insert_sql(self.connection.database.schema, "sending.insert", tuple(values))
+        inserted = self.connection.execute(sql, values, hot=True).rows
         self.connection.notifications.add(notification)
+        return int(inserted[0][0]) if inserted else None
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         names = [*shared, *columns]
         rows = zip(*map(repeat, shared.values()), *columns.values(), strict=False)
         schema = self.connection.database.schema
         if not self.connection.can_copy:
-            sql = _insert(schema, "messages.insert_each", tuple(names))
+            sql = insert_sql(schema, "messages.insert_each", tuple(names))
             self.connection.execute_many(sql, [dict(zip(names, it, strict=True)) for it in rows])
             return
         sql = query("postgres", schema, "messages.insert_many")

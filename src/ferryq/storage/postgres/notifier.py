@@ -2,6 +2,7 @@
 
 NOTIFY holds a server-wide lock through its commit. So in a burst of sends only one in each few
 milliseconds notifies, and asks listeners to repeat it to themselves once those have passed.
+They repeat it at growing intervals, since a send that did not notify may be slow to commit.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ferryq.errors import StorageError
 from ferryq.storage.notifications import Notification
 
 BURST = 0.005
-ECHO = 0.01
+FIRST_ECHO, LAST_ECHO = 0.01, 0.5
 ECHOED = b" "  # a prefix that leaves the payload valid JSON
 RECONNECT = 1.0
 PING_INTERVAL = 8.0
@@ -42,10 +43,6 @@ class Merger:
             self._echo_asked_at[notification] = now
         return ECHOED * bursting + notification.encode()
 
-    def missed_echo(self, notification: Notification) -> bool:
-        """Tell whether a send that did not notify has committed too late for the echo."""
-        return monotonic() - self._echo_asked_at.get(notification, 0) > ECHO
-
 
 class NotifyListener:
     """A connection that listens, and is replaced when it breaks or leaves a ping unanswered."""
@@ -57,7 +54,8 @@ class NotifyListener:
         self._connection: psycopg.Connection[Any] | None = connect()
         self._due_at = monotonic() + PING_INTERVAL
         """When to ping, or with no connection when to try for one."""
-        self._echoes: dict[bytes, float] = {}
+        self._echoes: dict[bytes, tuple[float, float]] = {}
+        """When each payload is next repeated, and how long after the last time that is."""
 
     def filenos(self) -> list[int]:
         if self._connection is None and monotonic() >= self._due_at:
@@ -68,15 +66,19 @@ class NotifyListener:
         return [connection.pgconn.socket] if connection else []
 
     def poll_interval(self) -> float:
-        return min([self._due_at, *self._echoes.values()]) - monotonic()
+        return min([self._due_at, *(at for at, _ in self._echoes.values())]) - monotonic()
 
     def receive(self) -> list[Notification]:
         payloads, now = self._receive(), monotonic()
         if not payloads and not self._echoes:
             return []
-        due = [payload for payload, at in self._echoes.items() if at <= now]
-        self._echoes = {payload: at for payload, at in self._echoes.items() if at > now}
-        self._echoes |= {payload: now + ECHO for payload in payloads if payload.startswith(ECHOED)}
+        due = [payload for payload, (at, _) in self._echoes.items() if at <= now]
+        for payload in due:
+            if (interval := 2 * self._echoes.pop(payload)[1]) < LAST_ECHO:
+                self._echoes[payload] = now + interval, interval
+        for payload in payloads:
+            if payload.startswith(ECHOED):
+                self._echoes[payload] = now + FIRST_ECHO, FIRST_ECHO
         return Notification.decode(payloads + due)
 
     def _receive(self) -> list[bytes]:

@@ -55,11 +55,6 @@ class Messages:
             cursor = self.connection.write_alone(sql, params, notification)
         return cursor.lastrowid if cursor.rowcount else None
 
-    def insert_later(
-        self, values: dict[str, Any], revision: int, notification: Notification
-    ) -> None:
-        raise NotImplementedError("a connection to SQLite never pipelines")
-
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         columns = columns | {"body": list(map(bytearray, columns["body"]))}  # which binds sooner
         # A statement costs more to start than to store a row. Few sizes keep the cache small.

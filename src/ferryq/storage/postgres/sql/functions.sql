@@ -146,6 +146,37 @@ begin
     return deleted;
 end $$;
 
+-- These two are `derived_id` and `reply_token` of model/rows.py.
+create or replace function ferryq_derived_id(sent_at double precision, seq bigint) returns text
+language sql immutable as $$
+    select lpad(to_hex(trunc(sent_at * 1e6)::bigint), 14, '0') || '-' || to_hex(seq)
+$$;
+
+create or replace function ferryq_reply_token(destination text, id text) returns text
+language sql stable as $$
+    select case when id ~ '^[0-9a-f]{{14}}-[0-9a-f]{{1,15}}([.][0-9]+)?$' then id || ' ' || destination
+    else left(encode(sha256(
+        convert_to(destination, 'utf8') || decode('00', 'hex') || convert_to(id, 'utf8')
+    ), 'hex'), 32) end
+$$;
+
+-- Reads what a message's end needs of its extras. JSON that holds a NUL, or a character that the
+-- database's encoding lacks, is not `readable` here.
+create or replace function ferryq_extras(
+    extras bytea, out readable boolean, out member_of text, out reply_to text,
+    out reply_kept_for double precision, out progress json
+) language plpgsql stable as $$
+begin
+    readable := true;
+    if extras is not null then
+        select * into member_of, reply_to, reply_kept_for, progress
+        from json_to_record(convert_from(extras, 'utf8')::json)
+            as parsed ("group" text, reply_to text, reply_kept_for double precision, progress json);
+    end if;
+exception when data_exception or feature_not_supported then
+    readable := false;
+end $$;
+
 -- Ends the windows of these ids. Given a list of them, the planner may read all of the queue's.
 create or replace function ferryq_forget_ids(queue_ text, ids text[]) returns void
 language plpgsql set enable_seqscan = off set jit = off set search_path = {schema}
@@ -196,21 +227,18 @@ begin
             ))
             from ferryq_members as member where queue = queue_ and id = given
         ) < {dead}
-        -- Generated ids have no window. Their forms, and a reply's token, are in model/rows.py.
+        -- Generated ids have no window. Their forms are in model/rows.py.
         or case
             when substr(given, 15, 1) not in ('-', 'r') then false
             when given ~ '^[0-9a-f]{{14}}-[0-9a-f]{{1,15}}$' then (
                 select queue = queue_ and state <> {dead} and id is null
-                    and given = lpad(to_hex(trunc(sent_at * 1e6)::bigint), 14, '0')
-                        || '-' || to_hex(seq)
+                    and given = ferryq_derived_id(sent_at, seq)
                 from ferryq_messages
                 where seq = ('x' || lpad(substr(given, 16), 16, '0'))::bit(64)::bigint
             )
             when given ~ '^[0-9a-f]{{14}}r[0-9a-f]{{16}}$' then (
                 select outcome <> {failed_reply} from ferryq_replies
-                where token = left(encode(sha256(
-                    convert_to(queue_, 'utf8') || decode('00', 'hex') || convert_to(given, 'utf8')
-                ), 'hex'), 32)
+                where token = ferryq_reply_token(queue_, given)
             )
         end
     );
@@ -222,23 +250,23 @@ begin
 end $$;
 
 -- Merges each debounce key's waiting rows, as debouncing.py explains, and gives the messages that
--- were replaced. A `sender` leaves to a worker the keys whose line is long, and those that are
--- overdue, since constant sends would otherwise keep the row locked against every claim. Nor can it
--- follow up a message's end, so it passes over the keys that need that, and gives a row of each.
+-- were replaced. A sender tells how many messages it has just `sent`. It leaves to a worker the keys
+-- whose line was already long or has extras that it cannot read, and those that are overdue, since
+-- constant sends would otherwise keep the row locked against every claim.
 create or replace function ferryq_debounce(
-    queue_ text, keys text[], now_ double precision, sender boolean, keeps_results boolean = false
+    queue_ text, keys text[], now_ double precision, sent integer = null
 ) returns setof ferryq_messages
 language plpgsql
     set enable_seqscan = off set enable_bitmapscan = off set jit = off
     set plan_cache_mode = force_generic_plan set search_path = {schema}
 as $$
 declare
-    long_line constant integer := 200;
+    sender constant boolean := sent is not null;
+    long_line constant integer := sent + 200;
     oldests bigint[];
     newests bigint[];
     limits double precision[];
     merged bigint[];
-    passed_over bigint[];
 begin
     -- At a stricter level, locking a row that has changed would fail the user's transaction.
     if current_setting('transaction_isolation') <> 'read committed' then
@@ -246,18 +274,18 @@ begin
     end if;
     -- A message that has run, and so has a reason, sets no limit on the delay of the next.
     with waiting as materialized (
-        select seqs, passes from unnest(keys) as debounced, lateral (
-            select array_agg(seq) as seqs, (sender and (
-                keeps_results or bool_or(encode(extras, 'escape') ~ '"(group|reply_\w+)":')
-            )) is true as passes
+        select seqs from unnest(keys) as debounced, lateral (
+            select array_agg(seq) as seqs
             from (
                 select seq, extras, due_by from ferryq_messages
                 where queue = queue_ and order_key = debounced
                     and state < {dead} and state + 0 <> {running}
-                limit case when sender then long_line end
+                limit long_line
             ) as line
             having count(*) > 1 and (sender and (
                 count(*) = long_line
+                or not bool_and((ferryq_extras(extras)).readable)
+                    filter (where sender and extras is not null)
                 or min(due_by) <= now_
                     and exists (select from ferryq_workers where expires_at > now_)
             )) is not true
@@ -269,33 +297,24 @@ begin
                     filter (where reason is null) as latest
             from (
                 select seq, sent_at, ready_at, due_by, reason from ferryq_messages
-                where not passes and seq = any(seqs)
-                    and state + 0 in ({ready}, {delayed}, {blocked})
+                where seq = any(seqs) and state + 0 in ({ready}, {delayed}, {blocked})
                 for update skip locked
             ) as locked
             having count(*) = cardinality(seqs)
         ) as held
     )
     select array_agg(oldest), array_agg(newest), array_agg(latest),
-        array(select unnest(seqs) from lines), (select array_agg(seqs[1]) from waiting where passes)
-    into oldests, newests, limits, merged, passed_over from lines;
-    if passed_over is not null then
-        return query select * from ferryq_messages where seq = any(passed_over);
-    end if;
+        array(select unnest(seqs) from lines)
+    into oldests, newests, limits, merged from lines;
     if oldests is null then
         return;
     end if;
-    if not sender then
-        return query select * from ferryq_messages
-        where seq = any(array(select unnest(merged) except select unnest(newests)));
-    end if;
-    -- A derived id would change with the seq, so it is written out, as model/rows.py would.
+    return query select * from ferryq_messages
+    where seq = any(array(select unnest(merged) except select unnest(newests)));
+    -- A derived id would change with the seq, so it is written out.
     update ferryq_messages as oldest set
         state = case when oldest.state = {ready} and due_at <= now_ then {ready} else {blocked} end,
-        id = coalesce(
-            newest.id,
-            lpad(to_hex(trunc(newest.sent_at * 1e6)::bigint), 14, '0') || '-' || to_hex(newest.seq)
-        ),
+        id = coalesce(newest.id, ferryq_derived_id(newest.sent_at, newest.seq)),
         ready_at = due_at, due_by = latest, sent_at = newest.sent_at,
         expires_at = newest.expires_at, priority = newest.priority, tenant = newest.tenant,
         kind = newest.kind, extras = newest.extras, body = newest.body, attempts = newest.attempts,
@@ -309,140 +328,228 @@ begin
     where seq = any(array(select unnest(merged) except select unnest(oldests)));
 end $$;
 
--- Carries out a plan of postgres/send_plan.py, and gives each stored row's source and key. It
--- declines, with nulls and no change, if the plan's declarations are old or a session would lose
--- some of its messages. `unmerged` tells that it has left a debounce for its caller to finish.
+-- A sender's debounce. It ends the replaced messages as endings.py would: their groups count them
+-- as cancelled, and their outcomes are kept in the form that model/jobs.py gives.
+create or replace function ferryq_replace_waiting(
+    queue_ text, keys text[], now_ double precision, sent integer, channel text, reason_ text,
+    keep_results double precision, request_kept_for double precision
+) returns void
+language plpgsql
+    set enable_seqscan = off set enable_bitmapscan = off set jit = off
+    set plan_cache_mode = force_generic_plan set search_path = {schema}
+as $$
+declare
+    payloads text[];
+begin
+    with replaced as materialized (
+        select seq, sent_at, coalesce(id, ferryq_derived_id(sent_at, seq)) as id, member_of,
+            reply_to, json_build_array('cancelled', kind, priority, attempts, progress) as details,
+            coalesce(
+                reply_kept_for, nullif(keep_results, 0),
+                case when reply_to is not null then request_kept_for end
+            ) as kept_for
+        from ferryq_debounce(queue_, keys, now_, sent), ferryq_extras(extras)
+        where extras is not null or keep_results > 0
+    ), tallied as (
+        insert into ferryq_tallies (id, began_at, pending, cancelled)
+        select member_of, now_, -count(*), count(*) from replaced
+        where member_of is not null group by 1
+        returning id
+    ), answered as (
+        insert into ferryq_replies as earlier
+            (token, expires_at, outcome, sent_at, ended_at, value, details)
+        select distinct on (1) coalesce(reply_to, ferryq_reply_token(queue_, id)), now_ + kept_for,
+            {failed_reply}, sent_at, now_, convert_to(reason_, 'utf8'),
+            convert_to(details::text, 'utf8')
+        from replaced where kept_for > 0 order by 1, seq desc
+        on conflict (token) do update set
+            expires_at = excluded.expires_at, outcome = excluded.outcome,
+            sent_at = excluded.sent_at, ended_at = excluded.ended_at, value = excluded.value,
+            details = excluded.details
+        where coalesce(earlier.sent_at <> excluded.sent_at, true)
+        returning token
+    )
+    select array(
+        select '["tallied"]' from tallied
+        union -- With no token, the notification sends every waiter to look.
+        select json_build_array('reply', case count(*) when 1 then min(token) else '' end)::text
+        from answered having count(*) > 0
+    ) into payloads;
+    perform pg_notify(channel, payload) from unnest(payloads) as payload;
+end $$;
+
+-- Carries out a plan, which postgres/sending.py gives as an array for each column that it uses.
+-- Bodies and extras are slices of `bytes`. It tells which copies it has `dropped` as repeats, and
+-- the keys of the new rows. It declines, with null `seqs` and no change, if it is given a revision
+-- or a time that is out of date.
 create or replace function ferryq_send(
-    revision_ bigint, now_ double precision, given_ids text, copies text, bodies bytea,
-    channel text, payloads text[], out sources integer[], out seqs bigint[], out unmerged boolean
+    revision_ bigint, expected_clock double precision, now_ double precision, plan text,
+    bytes bytea, channel text, payloads text[],
+    out clock double precision, out dropped boolean[], out seqs bigint[]
 )
 language plpgsql
     set enable_seqscan = off set enable_bitmapscan = off set jit = off
     set plan_cache_mode = force_generic_plan set search_path = {schema}
 as $$
 declare
-    given record;
-    unused text[];
-    fresh jsonb := jsonb_build_object(); -- For each queue, an object whose keys are its new ids.
-    debounced json;
+    clock_tolerance constant double precision := 1;
+    planned record;
+    fresh jsonb; -- For each queue, an object whose keys are its new ids.
+    session record;
 begin
-    perform from ferryq_meta where revision = revision_ and not exists (table ferryq_revisions);
-    if not found then
+    clock := date_part('epoch', clock_timestamp());
+    if abs(clock - expected_clock) > clock_tolerance or revision_ is not null and not exists (
+        select from ferryq_meta where revision = revision_ and not exists (table ferryq_revisions)
+    ) then
         return;
     end if;
-    for given in
-        select * from json_to_recordset(given_ids::json)
-            as listed (queue text, ids text[], until double precision, session text, members text[])
-    loop
-        unused := ferryq_first_seen(given.queue, given.ids, now_, given.until);
-        fresh := fresh || jsonb_build_object(given.queue, jsonb_object(unused, unused));
-        if not unused @> given.members and coalesce(given.session = any(unused), true) then
-            perform ferryq_forget_ids(key, array(select jsonb_object_keys(value)))
-            from jsonb_each(fresh);
-            return;
-        end if;
-    end loop;
-    with kept as (
-        select * from json_to_recordset(copies::json) as copy (
-            source integer, queue text, state smallint, priority smallint, start integer,
-            size integer, ready_at double precision, expires_at double precision, parts integer,
-            tenant text, kind text, id text, order_key text, reason text, extras text,
-            given_id text, members text[], reply_to text, member_of text, after_group text,
-            is_debounced boolean, keeps_results boolean
-        )
-        where given_id is null or fresh -> queue ? given_id
-    ), stored as (
+    select * into planned from json_to_record(plan::json) as columns (
+        queue text[], state smallint[], priority smallint[], ready_at double precision[],
+        expires_at double precision[], parts integer[], tenant text[], kind text[], id text[],
+        order_key text[], after_group text[], reason text[], body_at integer[],
+        body_size integer[], extras_at integer[], extras_size integer[],
+        given_id text[], reply_to text[], member_of text[], destination text[],
+        given_ids json, sessions json, debounced json, refused json
+    );
+
+    if planned.given_id is not null then
+        select jsonb_object_agg(queue, jsonb_object(unused, unused)) into fresh
+        from json_to_recordset(planned.given_ids)
+                as given (queue text, ids text[], until double precision),
+            ferryq_first_seen(queue, ids, now_, until) as unused;
+        dropped := array(
+            select given_id is not null and fresh #> array[queue, given_id] is null
+            from unnest(planned.queue, planned.given_id) as copy (queue, given_id)
+        );
+    end if;
+
+    -- A session that has lost messages is packed anew, as a MessagePack array of the rest.
+    if planned.sessions is not null then
+        for session in
+            select place, rest.* from json_to_recordset(planned.sessions)
+                as listed (place integer, queue text, parts integer, members json), lateral (
+                select count(*)::integer as parts, (array_agg(kind order by at))[1] as kind,
+                    max(priority) as priority,
+                    string_agg(substr(bytes, at, size), '' order by at) as members
+                from json_to_recordset(members)
+                    as member (id text, kind text, priority smallint, at integer, size integer)
+                where id is null or fresh #> array[queue, id] is not null
+            ) as rest
+            where rest.parts < listed.parts and not dropped[place]
+        loop
+            dropped[session.place] := session.parts = 0;
+            continue when session.parts = 0;
+            planned.parts[session.place] := session.parts;
+            planned.kind[session.place] := session.kind;
+            planned.priority[session.place] := session.priority;
+            planned.body_at[session.place] := length(bytes) + 1;
+            bytes := bytes || (decode('dd', 'hex') || int4send(session.parts) || session.members);
+            planned.body_size[session.place] := length(bytes) + 1 - planned.body_at[session.place];
+        end loop;
+    end if;
+
+    with stored as (
         insert into ferryq_messages (
             queue, state, priority, sent_at, ready_at, expires_at, parts, tenant, kind, id,
-            order_key, reason, extras, body, after_group
+            order_key, after_group, reason, body, extras
         )
-        select queue, state, priority, now_, ready_at, expires_at, parts, coalesce(tenant, ''),
-            kind, id, order_key, reason, decode(extras, 'base64'), substr(bodies, start + 1, size),
-            after_group
-        from kept
-        returning seq, queue
-    ), turns as (
-        insert into ferryq_turns (queue, order_key, priority)
-        select queue, order_key, max(priority) from kept
-        where state = {blocked} and order_key is not null group by 1, 2
-    ), tallies as (
-        insert into ferryq_tallies (id, began_at, pending, dead)
-        select member_of, now_, sum(case state when {dead} then 0 else coalesce(parts, 1) end),
-            sum(case state when {dead} then coalesce(parts, 1) else 0 end)
-        from kept where member_of is not null group by 1
-        union all
-        select after_group, now_, 0, 0 from kept where after_group is not null group by 1
-    ), listed as (
-        insert into ferryq_members (seq, sent_at, queue, id)
-        select (select seq from stored where queue = kept.queue), now_, queue, unnest(members)
-        from kept where members is not null
-    ), earlier_reply as (
-        delete from ferryq_replies where token = (select max(reply_to) from kept)
+        select queue, coalesce(state, {ready}), priority, now_, coalesce(ready_at, now_),
+            expires_at, parts, coalesce(tenant, ''), kind, id, order_key, after_group, reason,
+            substr(bytes, body_at, body_size), substr(bytes, extras_at, nullif(extras_size, 0))
+        from unnest(
+            planned.queue, planned.state, planned.priority, planned.ready_at, planned.expires_at,
+            planned.parts, planned.tenant, planned.kind, planned.id, planned.order_key,
+            planned.after_group, planned.reason, planned.body_at, planned.body_size,
+            planned.extras_at, planned.extras_size, planned.destination, dropped
+        ) as copy (
+            queue, state, priority, ready_at, expires_at, parts, tenant, kind, id, order_key,
+            after_group, reason, body_at, body_size, extras_at, extras_size, destination, is_dropped
+        )
+        where destination is null and is_dropped is not true
+        returning seq
     )
-    select array(select source from kept), array(select seq from stored), (
-        select json_agg(by_queue) from (
-            select queue, keeps_results, array_agg(distinct order_key) as keys from kept
-            where is_debounced group by 1, 2
-        ) as by_queue
-    )
-    into sources, seqs, debounced;
-    if debounced is not null then
-        perform from json_to_recordset(debounced)
-                as listed (queue text, keeps_results boolean, keys text[]),
-            ferryq_debounce(listed.queue, listed.keys, now_, true, listed.keeps_results);
-        unmerged := found;
+    select array(select seq from stored) into seqs;
+
+    -- The copies of an outbound send share one entry. Its stamp stands in place of their extras.
+    if planned.destination is not null then
+        insert into ferryq_outbox (sent_at, destination, priority, subscriptions, stamp, body)
+        select now_, destination, priority,
+            to_json(nullif(array_agg(queue order by place), array[destination]))::text,
+            substr(bytes, stamp_at, stamp_size), substr(bytes, body_at, body_size)
+        from unnest(
+            planned.destination, planned.queue, planned.priority, planned.extras_at,
+            planned.extras_size, planned.body_at, planned.body_size, dropped
+        ) with ordinality as copy (
+            destination, queue, priority, stamp_at, stamp_size, body_at, body_size, is_dropped, place
+        )
+        where destination is not null and is_dropped is not true
+        group by stamp_at, stamp_size, body_at, body_size, destination, priority
+        order by min(place);
     end if;
+
+    if planned.sessions is not null then
+        insert into ferryq_members (seq, sent_at, queue, id)
+        select stored.seq, now_, listed.queue, member.id
+        from json_to_recordset(planned.sessions)
+            as listed (place integer, queue text, members json), lateral (
+            -- Adding zero keeps the planner off the primary key.
+            select max(seq + 0) as seq from ferryq_messages
+            where queue = listed.queue and id = planned.id[place]
+        ) as stored, json_to_recordset(members) as member (id text)
+        where not dropped[place] and planned.destination[place] is null
+            and member.id is not null and fresh #> array[listed.queue, member.id] is not null;
+    end if;
+
+    if planned.order_key is not null then
+        insert into ferryq_turns (queue, order_key, priority)
+        select queue, order_key, max(priority)
+        from unnest(planned.queue, planned.order_key, planned.priority, planned.state, dropped)
+            as copy (queue, order_key, priority, state, is_dropped)
+        where order_key is not null and state = {blocked} and is_dropped is not true group by 1, 2;
+    end if;
+
+    if planned.member_of is not null or planned.after_group is not null then
+        insert into ferryq_tallies (id, began_at, pending, dead)
+        select id, now_, sum(members * (state is distinct from {dead})::integer),
+            sum(members * (state is not distinct from {dead})::integer)
+        from unnest(planned.member_of, planned.after_group, planned.parts, planned.state, dropped)
+                as copy (member_of, after_group, parts, state, is_dropped),
+            lateral (values (member_of, coalesce(parts, 1)), (after_group, 0)) as tally (id, members)
+        where id is not null and is_dropped is not true group by id;
+    end if;
+
+    -- A request that reuses an id must not find the earlier reply.
+    if planned.reply_to is not null then
+        delete from ferryq_replies where token = any(array(
+            select token from unnest(planned.reply_to, dropped) as copy (token, is_dropped)
+            where not is_dropped
+        ));
+    end if;
+
+    if planned.refused is not null then
+        insert into ferryq_replies (token, expires_at, outcome, ended_at, value)
+        select distinct token, until, {failed_reply}, now_, convert_to(reason, 'utf8')
+        from json_to_recordset(planned.refused)
+            as request (token text, place integer, reason text, until double precision)
+        where dropped[place] is not true
+        on conflict (token) do update set
+            expires_at = excluded.expires_at, outcome = excluded.outcome, sent_at = null,
+            ended_at = excluded.ended_at, value = excluded.value, details = null;
+    end if;
+
+    if planned.debounced is not null then
+        perform ferryq_replace_waiting(
+            queue, keys, now_, cardinality(seqs), channel, reason, keep_results, request_kept_for
+        )
+        from json_to_recordset(planned.debounced) as listed (
+            queue text, keys text[], reason text, keep_results double precision,
+            request_kept_for double precision
+        );
+    end if;
+
     if cardinality(payloads) > 0 then
         perform pg_notify(channel, payload) from unnest(payloads) as payload;
     end if;
-end $$;
-
--- Carries out a plan of brokers/outbox_plan.py, and counts the sends that were no repeats. It
--- declines, with null and no change, if the plan's declarations are old.
-create or replace function ferryq_send_to_outbox(
-    revision_ bigint, now_ double precision, destination_ text, given_ids text, entries text,
-    bodies bytea, channel text, payloads text[]
-) returns integer
-language plpgsql
-    set enable_seqscan = off set enable_bitmapscan = off set jit = off
-    set plan_cache_mode = force_generic_plan set search_path = {schema}
-as $$
-declare
-    given record;
-    unused text[];
-    fresh jsonb := jsonb_build_object(); -- For each queue, an object whose keys are its new ids.
-    stored integer;
-begin
-    perform from ferryq_meta where revision = revision_ and not exists (table ferryq_revisions);
-    if not found then
-        return null;
-    end if;
-    for given in
-        select * from json_to_recordset(given_ids::json)
-            as listed (queue text, ids text[], until double precision)
-    loop
-        unused := ferryq_first_seen(given.queue, given.ids, now_, given.until);
-        fresh := fresh || jsonb_build_object(given.queue, jsonb_object(unused, unused));
-    end loop;
-    with kept as (
-        select * from json_to_recordset(entries::json) as entry (
-            queues text[], priority smallint, stamp text, start integer, size integer,
-            given_id text, reply_to text
-        ), lateral (
-            select array_agg(queue) as new_to from unnest(queues) as queue
-            where given_id is null or fresh -> queue ? given_id
-        ) as narrowed
-        where new_to is not null
-    ), earlier_reply as (
-        delete from ferryq_replies where token = (select max(reply_to) from kept)
-    )
-    insert into ferryq_outbox (sent_at, destination, priority, subscriptions, stamp, body)
-    select now_, destination_, priority, to_json(nullif(new_to, array[destination_]))::text,
-        decode(stamp, 'base64'), substr(bodies, start + 1, size)
-    from kept;
-    get diagnostics stored = row_count;
-    perform pg_notify(channel, payload) from unnest(payloads) as payload;
-    return stored;
 end $$;
 
 -- Gives those of a JSON list of tokens that have a receipt. Being stable, it reads both tables in

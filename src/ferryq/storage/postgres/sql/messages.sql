@@ -1,32 +1,5 @@
 -- The hot path. Most of it lives in functions.sql.
 
--- name: insert
--- Only the columns that a message uses are named, which keeps a plain one cheap.
--- If a parameter's value made the condition any cheaper, it would be planned anew for each send.
-insert into {schema}.ferryq_messages (<columns>)
-select <values> from {schema}.ferryq_meta where revision = coalesce(%(revision)s::bigint, revision)
-returning seq, case when %(payload)s::text <> '' then pg_notify(%(channel)s, %(payload)s) end
-
--- name: insert_later
--- Nobody waits to learn whether a row was stored, so old declarations must be an error.
-insert into {schema}.ferryq_messages (<columns>)
-select <values> where case
-    when (select revision from {schema}.ferryq_meta limit 1) = %(revision)s then true
-    else {schema}.ferryq_refuse_outdated()
-end
-
--- name: send
-select sources, seqs, unmerged from {schema}.ferryq_send(
-    %(revision)s, %(now)s, %(given_ids)s, %(copies)s, %(bodies)s, %(channel)s, %(payloads)s
-)
-
--- name: send_later
--- It gives a row if anything was stored.
-select true from {schema}.ferryq_send(
-    %(revision)s, %(now)s, %(given_ids)s, %(copies)s, %(bodies)s, '', null
-)
-where case when seqs is null then {schema}.ferryq_refuse_outdated() else cardinality(seqs) > 0 end
-
 -- name: insert_many
 copy {schema}.ferryq_messages (<columns>) from stdin (format binary)
 

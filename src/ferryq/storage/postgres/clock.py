@@ -1,0 +1,35 @@
+"""The server's clock, as this process follows it."""
+
+from time import monotonic
+
+from ferryq.storage.connection import Connection
+
+HOLDS = 60.0
+
+
+class Clock:
+    """Runs on from the server's last known time, which is trusted for a minute."""
+
+    def __init__(self) -> None:
+        self.is_known = False
+        self._offset = self._seen_at = 0.0
+
+    def now(self) -> float:
+        """Give the server's time."""
+        return monotonic() + self._offset
+
+    def is_old(self) -> bool:
+        """Tell whether it is time to compare the two clocks again."""
+        return monotonic() - self._seen_at > HOLDS
+
+    def read(self, connection: Connection) -> None:
+        """Set the clock, at the cost of a round trip."""
+        asked_at = monotonic()
+        server_time = connection.fetch_value("database.clock")
+        self._seen_at = monotonic()
+        self._offset, self.is_known = server_time - (asked_at + self._seen_at) / 2, True
+
+    def follow(self, server_time: float, asked_at: float) -> None:
+        """Move as little as agrees with a time that the server has given since `asked_at`."""
+        self._offset += min(0, server_time - asked_at) + max(0, server_time - self.now())
+        self._seen_at = monotonic()

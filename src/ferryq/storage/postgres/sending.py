@@ -1,0 +1,163 @@
+"""Sends on PostgreSQL, each of which is one statement.
+
+That statement checks the revision of the declarations and the clock that the send was worked out
+by, so neither costs a round trip until it is wrong.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import compress
+from operator import not_
+from typing import Any
+
+from msgspec import json
+
+from ferryq.errors import Unavailable
+from ferryq.model.limits import MIB
+from ferryq.model.rows import derived_id
+from ferryq.storage import routing
+from ferryq.storage.connection import Connection, atomically
+from ferryq.storage.notifications import Notification
+from ferryq.storage.postgres.connection import PostgresConnection
+from ferryq.storage.postgres.database import PostgresDatabase
+from ferryq.storage.postgres.encoded_plan import EncodedPlan
+from ferryq.storage.postgres.messages import insert_sql
+from ferryq.storage.postgres.sending_connection import SendingConnection
+from ferryq.storage.queries import query
+from ferryq.storage.send_plan import Copy, Outcome, Plan, first_copies, given_ids
+
+# A chunk of a spool is within these, unless a topic multiplies it.
+MOST_BYTES = 64 * MIB
+MOST_MESSAGES = 200_000
+
+
+def acquire(database: PostgresDatabase) -> Connection:
+    """Take a connection from the pool, without reading the clock."""
+    return database.acquire_for_send()
+
+
+def borrow(database: PostgresDatabase, tx: Any) -> AbstractContextManager[Connection]:
+    """Use the caller's connection, without reading the clock."""
+    return database.borrow(tx, checks_clock=True)
+
+
+def insert(
+    connection: PostgresConnection,
+    values: dict[str, Any],
+    revision: int,
+    notification: Notification,
+) -> str | None:
+    """Store one row and give its id. None means that the declarations or the clock are old."""
+    database = connection.database
+    values["revision"] = revision
+    if connection.pipelining:
+        # The row's key comes too late for an id to be derived from it.
+        values["id"] = id = values.get("id") or next(routing.new_ids())
+        sql = insert_sql(database.schema, "sending.insert_later", tuple(values))
+        connection.execute(sql, values, hot=True, later=True)
+        connection.notifications.add(notification)
+        return id
+    if database.clock.is_old():
+        return None
+    values["channel"] = database.channel
+    values["payload"] = "".join(_payloads(connection, (notification,)))
+    if rows := _run(
+        connection, insert_sql(database.schema, "sending.insert", tuple(values)), values
+    ):
+        return values.get("id") or derived_id(values["sent_at"], rows[0][0])
+    return None
+
+
+def write(
+    connection: PostgresConnection, plan: Plan, *, checked: bool, counted: bool = False
+) -> Outcome | None:
+    """Carry out a plan, unless it is `checked` and its declarations or its clock are old."""
+    ids = given_ids(plan.copies)
+    later = connection.pipelining and not (counted and ids)
+    if later and not counted:
+        plan.name_all()
+    copies = first_copies(plan.copies, {queue: {*listed} for queue, listed in ids.items()})
+    parts = [*_parts(copies)]
+    if later:
+        ask = partial(connection.ask_later, "sending.send_later")
+        answers = [ask(**_unawaited(connection, plan, part, checked=checked)) for part in parts]
+        return Outcome(plan, copies, was_stored=lambda: any(answer() for answer in answers))
+    if counted and not (checked or ids) and isinstance(connection, SendingConnection):
+        for (
+            part
+        ) in parts:  # The server has nothing to tell, so the next chunk is planned meanwhile.
+            connection.start(
+                "sending.send_later", **_unawaited(connection, plan, part, checked=False)
+            )
+        return Outcome(plan, copies)
+    stored: list[Copy] = []
+    seqs: list[int] = []
+    is_atomic = len(parts) == 1 or connection.in_transaction
+    with nullcontext() if is_atomic else atomically(connection):
+        for part in parts:
+            if not (outcome := _send(connection, plan, part, checked=checked and part is parts[0])):
+                return None
+            stored += outcome.stored
+            seqs += outcome.seqs
+    return Outcome(plan, stored, seqs)
+
+
+def _parts(copies: list[Copy]) -> Iterator[list[Copy]]:
+    """Divide copies among as few statements as the server can hold in memory."""
+    size = sum({id(copy.draft.body): len(copy.draft.body) for copy in copies}.values())
+    messages = sum([copy.draft.parts or 1 for copy in copies])
+    if len(copies) <= 1 or (size <= MOST_BYTES and messages <= MOST_MESSAGES):
+        yield copies
+    else:
+        yield from _parts(copies[: len(copies) // 2])
+        yield from _parts(copies[len(copies) // 2 :])
+
+
+def _send(
+    connection: PostgresConnection, plan: Plan, copies: list[Copy], *, checked: bool
+) -> Outcome | None:
+    database, encoded = connection.database, EncodedPlan(plan, copies)
+    params = encoded.params() | {"channel": database.channel, "revision": None, "clock": None}
+    asked_at = database.clock.now()
+    if checked:
+        params["revision"] = plan.declarations.revision
+        params["clock"] = asked_at if database.clock.is_old() else None
+    params["payloads"] = _payloads(connection, encoded.notifications)
+    sql = query("postgres", database.schema.replace("%", "%%"), "sending.send")
+    [(clock, dropped, seqs)] = _run(connection, sql, params)
+    database.clock.follow(clock, asked_at)
+    if seqs is None:
+        return None
+    stored = [*compress(copies, map(not_, json.decode(dropped)))] if dropped else copies
+    return Outcome(plan, stored, json.decode(seqs))
+
+
+def _unawaited(
+    connection: PostgresConnection, plan: Plan, copies: list[Copy], *, checked: bool
+) -> dict[str, Any]:
+    """Give the arguments of `send_later`, whose notifications go with the commit."""
+    encoded, revision = EncodedPlan(plan, copies), plan.declarations.revision if checked else None
+    connection.notifications |= encoded.notifications
+    return encoded.params() | {"revision": revision, "channel": connection.database.channel}
+
+
+def _payloads(connection: PostgresConnection, notifications: Collection[Notification]) -> list[str]:
+    """Give what a send's statement must notify. A commit of Ferryq's own notifies for it."""
+    if not connection.in_transaction:
+        return [it.decode() for it in map(connection.database.merger.payload, notifications) if it]
+    if not connection.own:
+        return [each.encode().decode() for each in notifications]
+    connection.notifications.update(notifications)
+    return []
+
+
+def _run(connection: PostgresConnection, sql: str, params: dict[str, Any]) -> list[Any]:
+    """Run a send's statement, which is also its commit if no transaction is open."""
+    commits = not connection.in_transaction
+    try:
+        return connection.execute(sql, params, hot=True).rows
+    except Unavailable as error:
+        if commits and connection.driver.closed:
+            raise connection.commit_unknown() from error
+        raise
