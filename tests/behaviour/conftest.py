@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 
@@ -62,10 +63,29 @@ def advance(app):
 
 
 @pytest.fixture
-def another_app(database):
-    """Makes apps that share nothing with `app` but its database, as another process's would."""
+def make_app():
+    """What makes the suite's apps. With a broker, they also provision what they declare."""
+    return ferryq.App
+
+
+@pytest.fixture
+def app_on(make_app):
+    """Makes an app on any database, and closes it after the test."""
     with ExitStack() as stack:
-        yield lambda **options: stack.enter_context(closing(ferryq.App(database, **options)))
+        yield lambda location, **options: stack.enter_context(
+            closing(make_app(location, **options))
+        )
+
+
+@pytest.fixture
+def app(database, app_on):
+    return app_on(database)
+
+
+@pytest.fixture
+def another_app(database, app_on):
+    """Makes apps that share nothing with `app` but its database, as another process's would."""
+    return partial(app_on, database)
 
 
 @pytest.fixture

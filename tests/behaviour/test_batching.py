@@ -160,8 +160,8 @@ def test_rule_4_concurrent_batches_are_full_ones(app, orders, record):
     assert app.drain(concurrency=16).commits == 5
 
 
-def test_rule_4_batches_overlap_when_concurrent(postgres_url):
-    app = ferryq.App(postgres_url)
+def test_rule_4_batches_overlap_when_concurrent(app_on, postgres_url):
+    app = app_on(postgres_url)
     orders, together = app.queue("orders", attempts=1), threading.Barrier(3, timeout=10)
     orders.transacted(batch=2, concurrent=True)(lambda message, tx: together.wait())
     orders.send_many(range(6))
@@ -169,8 +169,8 @@ def test_rule_4_batches_overlap_when_concurrent(postgres_url):
 
 
 @pytest.mark.parametrize("isolation", [None, "serializable"])
-def test_rule_4_conflicts_are_retried_uncharged(postgres_url, isolation):
-    app = ferryq.App(postgres_url)
+def test_rule_4_conflicts_are_retried_uncharged(app_on, postgres_url, isolation):
+    app = app_on(postgres_url)
     transfers, seen = app.queue("transfers", attempts=1), set()
     with app.transaction() as tx:
         tx.execute("create table accounts as select n, 0 as balance from generate_series(0, 1) n")
@@ -189,8 +189,8 @@ def test_rule_4_conflicts_are_retried_uncharged(postgres_url, isolation):
 
 
 @pytest.mark.parametrize("drains", [False, True], ids=["worker", "drain"])
-def test_rule_4_pools_share_the_only_writer_by_their_concurrency(sqlite_path, drains):
-    app, order = ferryq.App(sqlite_path), []
+def test_rule_4_pools_share_the_only_writer_by_their_concurrency(app_on, sqlite_path, drains):
+    app, order = app_on(sqlite_path), []
     for name, concurrency in [("big", 12), ("small", 4)]:
         queue = app.queue(name)
         queue.transacted(batch=5)(lambda m, tx, name=name: (order.append(name), time.sleep(0.002)))
@@ -213,8 +213,8 @@ def test_rule_5_the_smallest_batch_applies(app, orders, record, watch, smallest,
     assert watch.sizes == sizes
 
 
-def test_rule_6_urgent_work_overtakes_a_batch(app, orders, record, watch, database, ledger):
-    started, sender = threading.Event(), ferryq.App(database).queue("orders")
+def test_rule_6_urgent_work_overtakes_a_batch(app_on, app, orders, record, watch, database, ledger):
+    started, sender = threading.Event(), app_on(database).queue("orders")
 
     @orders.transacted(batch=100)
     def slow(message, tx):
@@ -233,14 +233,14 @@ def test_rule_6_urgent_work_overtakes_a_batch(app, orders, record, watch, databa
     assert not watch.charged()
 
 
-def test_rule_6_a_batch_lets_another_writer_in(sqlite_path):
-    app, handled = ferryq.App(sqlite_path), []
+def test_rule_6_a_batch_lets_another_writer_in(app_on, sqlite_path):
+    app, handled = app_on(sqlite_path), []
     orders = app.queue("orders")
     orders.transacted()(lambda message, tx: (handled.append(message.body), time.sleep(0.02)))
     orders.send_many(range(100))
     with app.worker():
         wait_until(lambda: handled)
-        ferryq.App(sqlite_path).queue("other").send("in between")
+        app_on(sqlite_path).queue("other").send("in between")
         assert len(handled) < 50
 
 

@@ -1,6 +1,6 @@
 """On PostgreSQL a batch does not wait for each write, and ends as if it had."""
 
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -31,9 +31,9 @@ def url(url):
 
 
 @pytest.fixture
-def jobs(url, proxy):
-    with closing(ferryq.App(proxy.in_front_of(url))) as app:
-        yield app, app.queue("jobs", attempts=1)
+def jobs(url, proxy, app_on):
+    app = app_on(proxy.in_front_of(url))
+    return app, app.queue("jobs", attempts=1)
 
 
 def things(url):

@@ -174,8 +174,8 @@ def test_the_tx_of_an_ended_transaction_is_refused(app, orders, ledger):
     assert ledger.items == []
 
 
-def test_a_handler_may_take_a_role_with_no_rights_on_the_queue(postgres_url):
-    app, roles = ferryq.App(postgres_url), []
+def test_a_handler_may_take_a_role_with_no_rights_on_the_queue(app_on, postgres_url):
+    app, roles = app_on(postgres_url), []
 
     @app.queue("orders", attempts=1).transacted()
     def restricted(message, tx):

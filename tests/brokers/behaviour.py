@@ -6,22 +6,24 @@ if it meets a difference that is listed here. Any other refusal fails the test.
 """
 
 import threading
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from ferryq import Topic
+import ferryq
 from ferryq.brokers import packing
-from ferryq.brokers.declared import own_layout
-from ferryq.brokers.layout import QueueLayout
+from ferryq.brokers.declared import is_carried, own_layout
+from ferryq.brokers.errors import NotProvisioned
+from ferryq.brokers.layout import DEFAULT_LEVELS, QueueLayout
 from ferryq.brokers.relay import Relay
 from ferryq.model.letters import letters
 from ferryq.model.rows import Stored
 from ferryq.model.states import State
-from ferryq.runtime.destination import Destination
 from ferryq.storage import browsing
 from tests.behaviour import conftest as suite
-from tests.brokers.helpers import LACKS, Recollected
+from tests.brokers.helpers import LACKS, PatientApp, Recollected
 
 globals().update({name: it for name, it in vars(suite).items() if not name.startswith("_")})
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
@@ -84,53 +86,69 @@ def supported(request, broker_kind):
 
 
 @pytest.fixture(autouse=True)
-def through_the_broker(supported, request, broker, broker_setting, monkeypatch):
-    """Every app in the test uses the broker, and its entities are provisioned as they are met."""
-    layouts, transport, subscribe = {}, type(broker), Topic.subscription
-    one_at_a_time = threading.RLock()
+def provisioned(supported, request, broker, broker_setting, monkeypatch):
+    """Every process in the test uses the broker. This provisions a queue for them, once."""
+    layouts, one_at_a_time = {}, threading.Lock()
 
-    def provision(layout):
-        with one_at_a_time:
-            if type(layout) is QueueLayout and layouts.get(layout.name) != layout:
-                broker.provision([layout])
-                layouts[layout.name] = layout
-
-    def provisioning(method):
-        return lambda self, layout, *rest: provision(layout) or method(self, layout, *rest)
-
-    def subscribe_and_provision(topic, *arguments, **options):
-        subscription = subscribe(topic, *arguments, **options)
-        topic.app.store.carrier.provision([topic.name])
-        return subscription
+    def provision(name, levels=None):
+        with one_at_a_time, suppress(ferryq.ConfigError):  # That is for the test itself to meet.
+            if levels or name not in layouts:
+                broker.provision([layout := QueueLayout(name, levels or DEFAULT_LEVELS)])
+                layouts[name] = layout
 
     monkeypatch.setenv("FERRYQ_BROKER", broker_setting)
-    monkeypatch.setattr(transport, "publish", provisioning(transport.publish))
-    monkeypatch.setattr(transport, "depth", provisioning(transport.depth))
-    monkeypatch.setattr(Topic, "subscription", subscribe_and_provision)
     if "spawn" in request.fixturenames:
-        provision(QueueLayout("orders"))
-    yield
+        provision("orders")
+    yield provision
     for layout in layouts.values():
-        broker.delete(layout)
+        with suppress(ferryq.ConfigError):  # It has become a topic.
+            broker.delete(layout)
 
 
-@pytest.fixture(autouse=True)
-def peeking(supported, waiting_on_broker, monkeypatch):
+@pytest.fixture
+def make_app(provisioned, broker, waiting_on_broker):
+    class Peeking:
+        def peek(self, limit=20, *, state="ready"):
+            if state != "ready":
+                return super().peek(limit, state=state)
+            return ready_letters(self, waiting_on_broker)[:limit]
+
+    class Queue(Peeking, ferryq.Queue):
+        pass
+
+    class Topic(Peeking, ferryq.Topic):
+        def subscription(self, *arguments, **options):
+            subscription = super().subscription(*arguments, **options)
+            self.app.store.carrier.provision([self.name])
+            return subscription
+
+    class App(PatientApp):
+        def queue(self, name, **options):
+            super().queue(name, **options)
+            if is_carried(name) and "/" not in name:
+                provisioned(name, options.get("levels"))
+            return Queue(self, name)
+
+        def topic(self, name, **options):
+            super().topic(name, **options)
+            with suppress(ferryq.ConfigError):  # A sender may have taken it for a queue.
+                broker.delete(QueueLayout(name))
+            return Topic(self, name, partial(Queue, self))
+
+    return App
+
+
+def ready_letters(queue, waiting_on_broker):
     """Tests peek to see what was sent. A user may not, since it would count as a delivery."""
-
-    def peek(queue, limit=20, *, state="ready"):
-        if state != "ready":
-            return list(queue.browse(limit, state=state))
-        store = queue.app.store
-        Relay(store.database, store.access.catalog, store.carrier.broker).step()
-        with store.access.reading() as connection:
-            found = list(browsing.listed(connection, queue.name, State.READY, None))
-        declarations = store.declarations()
-        if not declarations[queue.name].is_topic:
+    store = queue.app.store
+    Relay(store.database, store.access.catalog, store.carrier.broker).step()
+    with store.access.reading() as connection:
+        found = list(browsing.listed(connection, queue.name, State.READY, None))
+    declarations = store.declarations()
+    if not declarations[queue.name].is_topic:
+        with suppress(NotProvisioned):  # A subscription has been removed.
             for envelope in waiting_on_broker(own_layout(declarations, queue.name)):
                 row = packing.row_of(declarations, queue.name, envelope)
                 found.append(Stored(queue.name, row, State.READY, None, None))
-        found.sort(key=lambda stored: -stored.row.priority)
-        return [letter for stored in found for letter in letters(stored)][:limit]
-
-    monkeypatch.setattr(Destination, "peek", peek)
+    found.sort(key=lambda stored: -stored.row.priority)
+    return [letter for stored in found for letter in letters(stored)]

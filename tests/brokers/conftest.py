@@ -8,14 +8,13 @@ import pytest
 from azure.servicebus import ServiceBusClient, ServiceBusMessage
 
 import ferryq
-from ferryq.brokers import open_broker, relay_threads
+from ferryq.brokers import open_broker
 from ferryq.brokers.declared import layout_of
 from ferryq.brokers.layout import QueueLayout
-from ferryq.brokers.rabbitmq.broker import RabbitMQBroker
-from ferryq.brokers.servicebus.broker import ServiceBusBroker
-from tests.brokers.helpers import Inbox, Recollected, Shop
+from tests.brokers.helpers import Inbox, PatientApp, Recollected, Shop
 from tests.support import rabbitmq as rabbit
 from tests.support import servicebus as bus
+from tests.support.proxy import Proxy
 from tests.support.requirements import require
 
 REAL_NAMESPACE = os.environ.get("FERRYQ_TEST_SERVICEBUS")
@@ -65,19 +64,6 @@ def servicebus(shared_servicebus, monkeypatch):
     shared_servicebus.reset()
 
 
-@pytest.fixture(autouse=True)
-def slow_refills(monkeypatch):
-    """Priority order rests on timely refills, which a busy test machine may not manage."""
-    for kind in (RabbitMQBroker, ServiceBusBroker):
-        monkeypatch.setattr(kind, "refill_seconds", 5 * kind.refill_seconds)
-
-
-@pytest.fixture(autouse=True)
-def patient_senders(monkeypatch):
-    """Tests expect the outbox to be empty when a send returns, however busy the machine is."""
-    monkeypatch.setattr(relay_threads, "STEP_SECONDS", 60)
-
-
 @pytest.fixture(params=["rabbitmq", "servicebus"])
 def broker_kind(request):
     """A module that tests one broker overrides this."""
@@ -95,6 +81,19 @@ def broker_setting(request, broker_kind):
     if broker_kind == "rabbitmq":
         return request.getfixturevalue("rabbitmq").url
     return REAL_NAMESPACE or request.getfixturevalue("servicebus").connection_string
+
+
+@pytest.fixture
+def broker_proxy(broker_server):
+    with Proxy(broker_server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxied_app(postgres_url, broker_setting, broker_proxy):
+    """An app that reaches the broker through `broker_proxy`."""
+    with closing(ferryq.App(postgres_url, broker=broker_proxy.in_front_of(broker_setting))) as app:
+        yield app
 
 
 @pytest.fixture
@@ -142,7 +141,7 @@ def open_app(postgres_url, broker_setting, broker):
     apps = []
 
     def open_app():
-        apps.append(ferryq.App(postgres_url, broker=broker_setting))
+        apps.append(PatientApp(postgres_url, broker=broker_setting))
         return apps[-1]
 
     yield open_app

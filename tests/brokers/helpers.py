@@ -1,11 +1,13 @@
 import json
 import threading
 import uuid
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
+import ferryq
 from ferryq.brokers.consumer import Capacity
 from ferryq.brokers.envelope import Envelope
 from tests.support import databases
@@ -68,6 +70,34 @@ class Inbox:
             taken += self.take(1)
             self.consumer.complete(taken[-1:])
         return taken
+
+
+class PatientApp(ferryq.App):
+    """After a send it waits for a relay that is late, as one may well be on a busy machine."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.around_send(wait_for_its_relay)
+
+    @contextmanager
+    def transaction(self, **options):
+        with _awaiting_relays(), super().transaction(**options) as tx:
+            yield tx
+
+
+def wait_for_its_relay(send):
+    with _awaiting_relays():
+        yield
+
+
+@contextmanager
+def _awaiting_relays():
+    earlier = set(threading.enumerate())
+    yield
+    for thread in set(threading.enumerate()) - earlier:
+        # A worker's relay has that name too, but a class of its own.
+        if thread.name == "ferryq relay" and type(thread) is threading.Thread and thread.is_alive():
+            thread.join(60)
 
 
 @dataclass

@@ -2,21 +2,20 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 import textwrap
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
 import ferryq
 from ferryq.brokers import outbox
 from ferryq.brokers.layout import QueueLayout
-from tests.brokers.helpers import LACKS, envelope
+from tests.brokers.helpers import LACKS, PatientApp, envelope
 from tests.support.rabbitmq import PASSWORD
 from tests.support.waiting import wait_until
 
@@ -36,24 +35,21 @@ def python(postgres_url, broker_setting, tmp_path):
 
 
 @pytest.fixture
-def drain_elsewhere(python, shop):
-    """Drains in a new process, with a handler that records a sale and then runs `after`."""
+def start_behind_proxy(postgres_url, broker_setting, broker_proxy, shop):
+    """Starts a process whose `orders` reaches the broker through the proxy."""
 
-    def drain(setup="", after="pass"):
-        code = f"""
-            import os, ferryq
-            app = ferryq.App()
-            die = lambda *_: os.kill(os.getpid(), 9)
-            {setup}
-            @app.queue({shop.orders.name!r}, attempts=1, lease=1).transacted()
-            def record(message, tx):
-                tx.execute("insert into sales (item) values (%s)", [str(message.body)])
-                {after}
-            app.drain()
-        """
-        return python("-c", textwrap.dedent(code)).returncode
+    def start(code):
+        opening = "import sys, ferryq\napp = ferryq.App(sys.argv[1], broker=sys.argv[2])\n"
+        opening += "orders = app.queue(sys.argv[3])\n"
+        settings = postgres_url, broker_proxy.in_front_of(broker_setting), shop.orders.name
+        command = [sys.executable, "-u", "-c", opening + textwrap.dedent(code), *settings]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        process = stack.enter_context(subprocess.Popen(command, **pipes))
+        stack.callback(process.kill)
+        return process
 
-    return drain
+    with ExitStack() as stack:
+        yield start
 
 
 def test_messages_live_on_the_broker_and_run_by_priority(shop):
@@ -81,11 +77,25 @@ def test_groups_and_debounced_messages_stay_in_the_database_and_run(shop):
     assert shop.sales == ["fresh", "last"]
 
 
-def test_a_crash_between_commit_and_settlement_doubles_nothing(shop, drain_elsewhere):
+def test_a_crash_between_commit_and_settlement_doubles_nothing(
+    shop, start_behind_proxy, broker_proxy
+):
     shop.orders.send_many(range(20))
-    dying = "import ferryq.brokers.source as s; s.BrokerSource.confirm = die"
-    assert drain_elsewhere(dying) == -signal.SIGKILL
-    assert shop.sales
+    worker = start_behind_proxy("""
+        @orders.transacted()
+        def record(message, tx):
+            tx.execute("insert into sales (item) values (%s)", [str(message.body)])
+            if message.body == 0:
+                input("handling\\n")
+
+        app.worker().run()
+    """)
+    assert worker.stdout.readline()
+    broker_proxy.go_silent()
+    print(file=worker.stdin, flush=True)
+    wait_until(lambda: shop.sales)
+    worker.kill()
+    worker.wait()
     assert shop.sql("update ferryq_workers set expires_at = 0 returning id")
     wait_until(lambda: shop.orders.stats().ready == 20)
     shop.orders.transacted()(shop.record)
@@ -95,10 +105,22 @@ def test_a_crash_between_commit_and_settlement_doubles_nothing(shop, drain_elsew
 
 
 @on_rabbitmq
-def test_a_message_that_kills_the_process_dies_alone(shop, drain_elsewhere):
+def test_a_message_that_kills_the_process_dies_alone(shop, python):
+    code = f"""
+        import os, ferryq
+        app = ferryq.App()
+
+        @app.queue({shop.orders.name!r}, attempts=1, lease=1).transacted()
+        def record(message, tx):
+            tx.execute("insert into sales (item) values (%s)", [str(message.body)])
+            if message.body == 4:
+                os.kill(os.getpid(), 9)
+
+        app.drain()
+    """
     shop.orders.send_many(range(10))
     deaths = 0
-    while drain_elsewhere(after="if message.body == 4: die()") and deaths < 6:
+    while python("-c", textwrap.dedent(code)).returncode and deaths < 6:
         deaths += 1
         shop.sql("update ferryq_workers set expires_at = 0")
     assert deaths == 3
@@ -229,32 +251,28 @@ def test_stats_list_a_queue_that_only_the_outbox_knows(shop, python):
 
 
 @on_rabbitmq
-def test_a_drain_relays_all_that_its_handlers_sent(shop, monkeypatch):
-    monkeypatch.setattr(outbox, "STEP", 2)
+def test_a_drain_relays_all_that_its_handlers_sent(shop):
+    many = 2 * outbox.STEP + 1  # A worker that stops finishes one step, and takes one more.
     mail = shop.app.queue(f"{shop.orders.name}-mail")
     shop.app.provision()
-    shop.orders.transacted()(lambda message, tx: mail.send_many(range(100)).sent)
+    shop.orders.transacted()(lambda message, tx: mail.send_many(range(many)).sent)
     shop.orders.send(1)
     shop.app.drain()
-    assert (shop.rows, mail.stats().ready) == (0, 100)
+    assert (shop.rows, mail.stats().ready) == (0, many)
 
 
 @on_rabbitmq
-def test_a_relay_that_dies_after_publishing_doubles_nothing(shop, python):
-    code = f"""
-        import os, ferryq
-        app = ferryq.App()
-        publish = app.store.carrier.broker.publish
-        ferryq.brokers.relay_threads.STEP_SECONDS = 60
-        app.store.carrier.broker.publish = lambda *sent: (publish(*sent), os._exit(9))
-        app.queue({shop.orders.name!r}).send_many(range(3))
-    """
-    assert python("-c", textwrap.dedent(code)).returncode == 9
-    assert shop.orders.stats().ready == 6
+def test_a_relay_that_dies_after_publishing_doubles_nothing(shop, start_behind_proxy, broker_proxy):
+    published = broker_proxy.hold_at(b'"last"', delivered=True)
+    sender = start_behind_proxy("orders.send_many([0, 1, 'last']); input()")
+    with published:
+        wait_until(lambda: shop.orders.stats().ready == 6)
+        sender.kill()
+        sender.wait()
     shop.app.store.database.skew.seconds += outbox.LEASE
     shop.orders.transacted()(shop.record)
     shop.app.drain()
-    assert (shop.sales, shop.rows) == ([0, 1, 2], 0)
+    assert (shop.sales, shop.rows) == ([0, 1, "last"], 0)
 
 
 def test_other_producers_messages_are_handled_as_they_are(shop, send_as_other_producer):
@@ -341,7 +359,7 @@ def test_a_broker_refuses_just_what_it_is_listed_as_lacking(broker, broker_kind)
 
 @pytest.mark.parametrize("broker_kind", ["servicebus"])
 def test_receipts_are_swept_on_either_database(database, broker_setting, scratch_name, sql):
-    with closing(ferryq.App(database, broker=broker_setting)) as app:
+    with closing(PatientApp(database, broker=broker_setting)) as app:
         orders = app.queue(scratch_name)
         orders.transacted()(lambda message, tx: None)
         app.provision()

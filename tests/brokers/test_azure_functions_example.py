@@ -8,6 +8,7 @@ import pytest
 from azure.functions.timer import TimerRequest
 
 from ferryq.integrations.azure_functions import handle
+from tests.brokers.helpers import wait_for_its_relay
 from tests.support import databases
 from tests.support.functions_host import as_list, as_one, message, redelivered
 
@@ -25,6 +26,7 @@ def example(servicebus, postgres_url, monkeypatch):
 
 def test_the_priority_queue_sample_as_a_functions_app(example, servicebus, postgres_url):
     functions = {it.get_function_name(): it for it in example["functions"].get_functions()}
+    example["app"].around_send(wait_for_its_relay)
     functions["send_round"].get_user_function()(TimerRequest(past_due=False))
     for name in ("consume_high", "consume_low"):
         trigger = functions[name].get_trigger().get_dict_repr()

@@ -1,7 +1,11 @@
 """A failure of one row of the outbox, or of the broker, must not spread."""
 
+import logging
+import resource
 import socket
+import time
 from contextlib import closing, suppress
+from logging.handlers import BufferingHandler
 
 import psycopg
 import pytest
@@ -9,8 +13,10 @@ import pytest
 import ferryq
 from ferryq.brokers import outbox, relay, relay_threads
 from ferryq.brokers.errors import BrokerUnavailable
-from ferryq.brokers.rabbitmq import connection, wire
+from ferryq.brokers.rabbitmq import connection
 from ferryq.brokers.rabbitmq.broker import RabbitMQBroker
+from tests.brokers.helpers import PatientApp
+from tests.support import processes
 from tests.support.proxy import Proxy
 from tests.support.servers import LOOPBACK
 from tests.support.waiting import wait_until
@@ -21,10 +27,21 @@ def broker_kind():
     return "rabbitmq"
 
 
-def test_an_unexpected_error_costs_only_its_own_row(shop, monkeypatch):
-    encode = wire.encode
-    monkeypatch.setattr(wire, "encode", lambda it: 1 / 0 if it.body == b'"bad"' else encode(it))
-    shop.orders.send_many(["before", "bad", "after"])
+def relay_of(app, broker, kind=relay.Relay):
+    return kind(app.store.database, app.store.access.catalog, broker)
+
+
+def test_an_unexpected_error_costs_only_its_own_row(shop, postgres_url, rabbitmq):
+    class Buggy(RabbitMQBroker):
+        def publish(self, layout, envelopes):
+            if any(each.body == b'"bad"' for each in envelopes):
+                raise ZeroDivisionError
+            super().publish(layout, envelopes)
+
+    with psycopg.connect(postgres_url) as own:
+        shop.orders.send_many(["before", "bad", "after"], tx=own)
+    with closing(Buggy(rabbitmq.url, 1)) as broker:
+        relay_of(shop.app, broker).step()
     shop.orders.transacted()(shop.record)
     shop.app.drain()
     assert shop.sales == ["before", "after"]
@@ -44,26 +61,31 @@ def test_a_damaged_row_becomes_a_dead_letter(shop, postgres_url, stamp):
     assert [(it.body, it.reason) for it in shop.orders.dead_letters()] == [(2, outbox.DAMAGED)]
 
 
-def test_a_workers_relay_outlives_an_unexpected_error(shop, postgres_url, monkeypatch, caplog):
-    shop.orders.transacted()(shop.record)
-    with shop.app.worker():
-        with monkeypatch.context() as patch:
-            patch.setattr(relay.Relay, "step", lambda _: 1 / 0)
-            with psycopg.connect(postgres_url) as own:
-                shop.orders.send("tea", tx=own)
-            wait_until(lambda: "division by zero" in caplog.text)
-        wait_until(lambda: shop.sales == ["tea"])
+def test_a_workers_relay_outlives_an_unexpected_error(shop, postgres_url, broker, caplog):
+    class FailingOnce(relay.Relay):
+        def step(self):
+            return super().step() if "division by zero" in caplog.text else 1 / 0
+
+    with psycopg.connect(postgres_url) as own:
+        shop.orders.send("tea", tx=own)
+    thread = relay_threads.WorkerRelay(relay_of(shop.app, broker, FailingOnce))
+    thread.start()
+    thread.wake()
+    wait_until(lambda: "division by zero" in caplog.text)
+    thread.wake()
+    wait_until(lambda: shop.rows == 0)
+    thread.stop()
+    assert shop.orders.stats().ready == 1
 
 
-def test_a_send_does_not_wait_out_a_memory_alarm(rabbitmq, shop, monkeypatch):
-    monkeypatch.setattr(relay_threads, "STEP_SECONDS", 0.1)
-    monkeypatch.setattr(connection, "ANSWER_SECONDS", 600)  # A send that waits would time out.
-    monkeypatch.setattr(outbox, "LEASE", 600)
+def test_a_send_does_not_wait_out_a_memory_alarm(rabbitmq, shop, proxied_app):
     rabbitmq.control("set_vm_memory_high_watermark", "0")
     try:
         wait_until(lambda: "memory" in rabbitmq.control("eval", "rabbit_alarm:get_alarms()."))
+        began = time.monotonic()
         for body in ("first", "second"):
-            shop.orders.send(body, id=body)
+            proxied_app.queue(shop.orders.name).send(body, id=body)
+        assert time.monotonic() - began < connection.ANSWER_SECONDS
         assert shop.rows == 2
     finally:
         rabbitmq.control("set_vm_memory_high_watermark", "0.4")
@@ -87,23 +109,30 @@ def test_sends_to_a_mistyped_queue_become_dead_letters(shop):
     assert (mistyped.purge_dead(), shop.rows) == (1, 1)
 
 
-def test_a_process_that_cannot_connect_blames_no_message(shop, monkeypatch):
-    def out_of_descriptors(*arguments, **options):
-        raise OSError("too many open files")
+def send_with_no_descriptor_to_spare(database, broker, name):
+    logging.getLogger("ferryq").addHandler(log := BufferingHandler(100))
+    with closing(PatientApp(database, broker=broker)) as app:
+        app.queue(name).send_many(["first"])  # It reads every file that a send needs.
+        app.store.carrier.broker.close()
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, most))
+        app.queue(name).send_many(["tea"])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return log.buffer[0].getMessage()
 
-    shop.app.close()
-    with monkeypatch.context() as patch:
-        patch.setattr(connection, "LenientConnection", out_of_descriptors)
-        shop.orders.send_many(["tea"])
-    assert (shop.rows, shop.orders.dead_letters()) == (1, [])
+
+def test_a_process_that_cannot_connect_blames_no_message(shop, postgres_url, rabbitmq):
+    settings = postgres_url, rabbitmq.url, shop.orders.name
+    assert "Too many open files" in processes.call(send_with_no_descriptor_to_spare, *settings)
+    assert shop.sql("select body from ferryq_outbox") == [(b'"tea"',)]
+    assert shop.orders.dead_letters() == []
 
 
 def relay_for_minutes(app, broker, minutes):
-    store = app.store
     for _ in range(3 * minutes):
-        store.database.skew.seconds += outbox.LEASE
+        app.store.database.skew.seconds += outbox.LEASE
         with suppress(ferryq.Unavailable):
-            while relay.Relay(store.database, store.access.catalog, broker).step():
+            while relay_of(app, broker).step():
                 pass
 
 

@@ -13,7 +13,7 @@ from ferryq.brokers.layout import RETURNED, Entity, QueueLayout
 from ferryq.brokers.rabbitmq import wire
 from ferryq.brokers.rabbitmq.broker import QUEUE_ARGUMENTS
 from ferryq.errors import StorageError, Unavailable
-from tests.brokers.helpers import Inbox, bodies, envelopes
+from tests.brokers.helpers import Inbox, bodies, envelopes, wait_for_its_relay
 from tests.support.rabbitmq import PASSWORD, USER, RabbitMQ
 from tests.support.waiting import wait_until
 
@@ -224,6 +224,7 @@ def test_the_priority_queue_example(rabbitmq, broker, database, monkeypatch, cap
     example = runpy.run_path(Path(__file__).parents[2] / "examples/priority_queue.py")
     with closing(example["app"]) as app:
         assert app.provision() == ["messages/highPriority", "messages/lowPriority"]
+        app.around_send(wait_for_its_relay)
         example["send_round"]()
         layout = layout_of(app.store.declarations(), "messages")
         assert list(broker.depth(layout).values()) == [10, 10]

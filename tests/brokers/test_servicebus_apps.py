@@ -1,6 +1,5 @@
 """Apps on Service Bus, through the real SDK."""
 
-import asyncio
 import runpy
 import threading
 from contextlib import closing, suppress
@@ -8,13 +7,14 @@ from pathlib import Path
 
 import pytest
 from azure.core.exceptions import ResourceNotFoundError
-from azure.servicebus import ServiceBusSender
-from azure.servicebus.aio import ServiceBusReceiver
 from azure.servicebus.management import ServiceBusAdministrationClient
 
 import ferryq
 from ferryq.brokers import outbox
+from ferryq.brokers.errors import BrokerUnavailable
 from ferryq.brokers.layout import QueueLayout, TopicLayout
+from ferryq.brokers.servicebus import sdk
+from tests.brokers.helpers import wait_for_its_relay
 from tests.support.waiting import wait_until
 
 
@@ -126,6 +126,7 @@ def test_the_priority_queue_example_needs_only_the_broker_setting(
         clock = app.store.database
         clock.skew.seconds -= clock.now() % 30  # as far as can be from the timer's next round
         assert app.provision() == ["messages/highPriority", "messages/lowPriority"]
+        app.around_send(wait_for_its_relay)
         example["send_round"]()
         assert (example["high"].stats().ready, example["low"].stats().ready) == (10, 10)
         assert sql("select count(*) from ferryq_messages") == [(0,)]
@@ -158,29 +159,20 @@ def test_rules_see_a_long_integer(shop, scratch_name, number):
     assert seen == [{"at": number}] * 2
 
 
-def test_an_error_of_the_sdks_transport_is_no_messages_fault(shop, monkeypatch):
-    send = ServiceBusSender.send_messages
-
-    def fail_once(*arguments, **options):
-        monkeypatch.setattr(ServiceBusSender, "send_messages", send)
+def test_an_error_of_the_sdks_transport_is_no_messages_fault(shop, proxied_app, broker_proxy):
+    with pytest.raises(BrokerUnavailable), sdk.translated("orders"):
         raise ConnectionResetError
-
-    monkeypatch.setattr(ServiceBusSender, "send_messages", fail_once)
-    shop.orders.send_many(["tea"])
+    broker_proxy.cut_at(b'"tea"', delivered=False)
+    proxied_app.queue(shop.orders.name).send_many(["tea"])
+    wait_until(lambda: broker_proxy.cuts)
     shop.app.store.database.skew.seconds += outbox.LEASE
     shop.orders.transacted()(shop.record)
     shop.app.drain()
     assert (shop.sales, shop.rows) == (["tea"], 0)
 
 
-def test_priority_stays_strict_when_each_settlement_takes_a_round_trip(shop, monkeypatch):
-    complete = ServiceBusReceiver.complete_message
-
-    async def from_afar(*arguments):
-        await asyncio.sleep(0.025)
-        await complete(*arguments)
-
-    monkeypatch.setattr(ServiceBusReceiver, "complete_message", from_afar)
+def test_priority_stays_strict_when_each_settlement_takes_a_round_trip(servicebus, shop):
+    servicebus.slow_down(settlement_seconds=0.025)
     shop.orders.transacted(batch=50)(shop.record)
     shop.orders.send_many(["low"] * 5, priority="low")
     shop.orders.send_many(["high"] * 350, priority="high")

@@ -35,8 +35,6 @@ def short_polls(servicebus, monkeypatch):
     # Each receiver would load every public certificate, although the stand-in's AMQP has no TLS.
     monkeypatch.setattr("certifi.where", lambda: servicebus.environment["REQUESTS_CA_BUNDLE"])
     monkeypatch.setattr("azure.servicebus._pyamqp._connection.SOCKET_TIMEOUT", 0.02)
-    monkeypatch.setattr("ferryq.brokers.servicebus.consumer.READ_SECONDS", 0.015)
-    monkeypatch.setattr("ferryq.brokers.servicebus.consumer.RECEIVE_SECONDS", 0.03)
 
 
 @pytest.fixture(autouse=True)

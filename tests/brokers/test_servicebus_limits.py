@@ -1,18 +1,17 @@
 """What Service Bus limits, drops and charges for, as the stand-in has been taught it."""
 
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
 
 import pytest
 from azure.servicebus import ServiceBusClient, ServiceBusMessage
-from azure.servicebus.aio import ServiceBusReceiver
 from azure.servicebus.exceptions import ServiceBusError
 from azure.servicebus.management import ServiceBusAdministrationClient
 
 import ferryq
 from ferryq.brokers.layout import QueueLayout, TopicLayout
-from tests.brokers.helpers import bodies, envelope, envelopes
+from tests.brokers.helpers import PatientApp, bodies, envelope, envelopes
 from tests.support.waiting import wait_until
 
 ONE_LEVEL = {"normal": 0}
@@ -31,7 +30,7 @@ def admin(servicebus):
 
 @pytest.fixture
 def app(servicebus, sqlite_path):
-    with closing(ferryq.App(sqlite_path, broker=servicebus.connection_string)) as app:
+    with closing(PatientApp(sqlite_path, broker=servicebus.connection_string)) as app:
         yield app
 
 
@@ -143,35 +142,26 @@ def test_rules_see_the_addressing_fields_whoever_sends(servicebus, app):
     assert seen == [addressed] * 2
 
 
-def test_settlements_are_overlapped(servicebus, broker, queue, consume, monkeypatch):
-    complete, under_way = ServiceBusReceiver.complete_message, [0]
-
-    async def counted(*arguments):
-        under_way.append(under_way[-1] + 1)
-        await complete(*arguments)
-        under_way.append(under_way[-1] - 1)
-
-    monkeypatch.setattr(ServiceBusReceiver, "complete_message", counted)
+def test_settlements_are_overlapped(servicebus, broker, queue, consume):
     broker.publish(queue, envelopes(range(100)))
     inbox = consume(queue)
+    servicebus.slow_down(settlement_seconds=600)
     inbox.consumer.complete(inbox.take(100))
+    wait_until(lambda: servicebus.settlements_under_way() == 100)
+    servicebus.slow_down(settlement_seconds=0)
     wait_until(lambda: servicebus.depth(queue.name) == 0)
-    assert max(under_way) == 100
 
 
 def test_order_holds_when_receives_end_before_their_messages_have_come(
-    broker, queue, consume, monkeypatch
+    servicebus, broker, queue, consume
 ):
-    receive = ServiceBusReceiver.receive_messages
-    monkeypatch.setattr(
-        ServiceBusReceiver, "receive_messages", lambda self, count, _: receive(self, count, 0.003)
-    )
-    broker.publish(queue, envelopes(range(600)))
+    servicebus.slow_down(settlement_seconds=0.3, deliveries_a_tick=5)
+    broker.publish(queue, envelopes(range(100)))
     inbox, taken = consume(queue), []
-    while len(taken) < 600:
-        taken += inbox.take(100)
-        inbox.consumer.complete(taken[-100:])
-    assert bodies(taken) == list(range(600))
+    while len(taken) < 100:
+        taken += inbox.take(20)
+        inbox.consumer.complete(taken[-20:])
+    assert bodies(taken) == list(range(100))
 
 
 def test_what_sends_cost_in_credits(servicebus, app):
@@ -186,25 +176,19 @@ def test_what_sends_cost_in_credits(servicebus, app):
     assert servicebus.credits() == 1 + 3 + 1
 
 
-def test_a_drain_that_waits_for_another_worker_asks_ever_less_often(
-    servicebus, app, broker, consume, monkeypatch
-):
+def test_a_drain_that_waits_for_another_worker_asks_ever_less_often(servicebus, app, consume):
     orders = app.queue("orders", levels=ONE_LEVEL)
     orders.handler()(print)
     app.provision()
     orders.send(1)
     other = consume(QueueLayout("orders", ONE_LEVEL))
     held, asked_at = other.take(1), []
-    ask = ServiceBusAdministrationClient.get_queue_runtime_properties
-
-    def timed(*arguments):
-        asked_at.append(time.monotonic())
-        if len(asked_at) == 6:
-            other.consumer.complete(held)
-            wait_until(lambda: servicebus.depth("orders") == 0)
-        return ask(*arguments)
-
-    monkeypatch.setattr(ServiceBusAdministrationClient, "get_queue_runtime_properties", timed)
-    assert app.drain().handled == 0
+    servicebus.lookups()
+    with ThreadPoolExecutor() as threads:
+        drain = threads.submit(app.drain)
+        wait_until(lambda: asked_at.extend(servicebus.lookups()) or len(asked_at) >= 5)
+        other.consumer.complete(held)
+        assert drain.result().handled == 0
+    asked_at += servicebus.lookups()
     # The first was the worker's as it started.
     assert asked_at[5] - asked_at[1] >= 0.2 + 0.4 + 0.8

@@ -1,5 +1,6 @@
 """A topic on a broker gives each subscription what it would get without a broker."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psycopg
@@ -83,40 +84,32 @@ def test_a_send_whose_subscriptions_are_gone_is_unmatched(topic, subscribe, seen
 
 @pytest.mark.parametrize("id", [None, "relayed"])
 @pytest.mark.parametrize("in_time", [True, False])
-def test_a_filter_may_change_during_a_publication(topic, subscribe, seen, monkeypatch, id, in_time):
+def test_a_filter_may_change_during_a_publication(
+    topic, subscribe, seen, proxied_app, broker_proxy, id, in_time
+):
     subscribe("changed", SWEDEN)
-    publish = topic.app.store.carrier.broker.publish
-
-    def overtaken(*sent):
-        if in_time:
-            publish(*sent)
-        topic.subscription("changed", POLAND)
-        topic.app.provision()
-        if not in_time:
-            publish(*sent)
-
-    monkeypatch.setattr(topic.app.store.carrier.broker, "publish", overtaken)
-    topic.send("tea", properties=SWEDEN, id=id)
+    publishing = broker_proxy.hold_at(b'"tea"', delivered=in_time)
+    with ThreadPoolExecutor() as threads:
+        send = threads.submit(proxied_app.topic(topic.name).send, "tea", properties=SWEDEN, id=id)
+        with publishing:
+            topic.subscription("changed", POLAND)
+            topic.app.provision()
+        send.result()
     topic.app.drain()
     assert seen == [("changed", "tea")]
 
 
 def test_a_relay_that_is_repeated_after_a_change_doubles_nothing(
-    topic, subscribe, seen, monkeypatch
+    topic, subscribe, seen, proxied_app, broker_proxy
 ):
     subscribe("changed", SWEDEN)
-    publish = topic.app.store.carrier.broker.publish
-
-    def unconfirmed(*sent):
-        publish(*sent)
-        raise ferryq.CommitUnknown
-
-    monkeypatch.setattr(topic.app.store.carrier.broker, "publish", unconfirmed)
-    topic.send_many(["tea"], properties=SWEDEN)
-    topic.subscription("changed", POLAND)
-    topic.app.provision()
-    topic.app.store.database.skew.seconds += outbox.LEASE
-    topic.app.drain()
+    unconfirmed = broker_proxy.hold_at(b'"tea"', delivered=True)
+    proxied_app.topic(topic.name).send_many(["tea"], properties=SWEDEN)
+    with unconfirmed:
+        topic.subscription("changed", POLAND)
+        topic.app.provision()
+        topic.app.store.database.skew.seconds += outbox.LEASE
+        topic.app.drain()
     assert seen == [("changed", "tea")]
 
 

@@ -10,7 +10,7 @@ import pytest
 import ferryq
 from ferryq.brokers import outbox
 from ferryq.brokers.layout import QueueLayout
-from tests.brokers.helpers import envelope
+from tests.brokers.helpers import PatientApp, envelope
 from tests.fixtures import version_1
 from tests.support import released
 from tests.support.waiting import wait_until
@@ -35,7 +35,7 @@ def broker_kind():
 @pytest.fixture
 def app(database, broker_setting):
     """It migrates the database when it is first used."""
-    with closing(ferryq.App(database, broker=broker_setting)) as app:
+    with closing(PatientApp(database, broker=broker_setting)) as app:
         yield app
 
 
@@ -50,8 +50,8 @@ def old_process(database, broker_setting, tmp_path):
     """Starts the first release. What a process writes to stderr is in its `log` file."""
     processes = []
 
-    def start(code):
-        settings = {"FERRYQ_DATABASE": database, "FERRYQ_BROKER": broker_setting}
+    def start(code, broker=broker_setting):
+        settings = {"FERRYQ_DATABASE": database, "FERRYQ_BROKER": broker}
         log = tmp_path / f"{len(processes)}.log"
         with log.open("w") as stderr:
             process = subprocess.Popen(
@@ -117,27 +117,37 @@ def test_the_fixtures_outbox_and_receipts_open_whole(app, database, sql, broker)
     assert seen[1].properties == {"to": "Åsa"}
 
 
-def test_what_the_first_release_left_is_handled_once(app, old_process, sales):
-    crashed = old_process("""
+def test_what_the_first_release_left_is_handled_once(
+    app, old_process, sales, servicebus, broker_setting, broker_proxy
+):
+    until_it_is_killed = """
+        app.provision()
+        orders.send("committed but not settled")
+        orders.transacted()(lambda message, tx: (record(message, tx), input("handling\\n")))
+        app.worker().run()
+    """
+    worker = old_process(until_it_is_killed, broker_proxy.in_front_of(broker_setting))
+    assert worker.stdout.readline(), worker.log.read_text()
+    broker_proxy.go_silent()
+    print(file=worker.stdin, flush=True)
+    assert wait_until(sales) == ["committed but not settled"]
+    worker.kill()
+    worker.wait()
+
+    # A send on the caller's own connection is left for a worker to relay.
+    sender = old_process("""
+        import psycopg, sqlite3
         news = app.topic("news")
         news.subscription("eu", "region = 'eu'")
         news.subscription("us", "region = 'us'")
         app.provision()
-        orders.send("committed but not settled")
-
-        def die(*_):
-            with app.transaction():
-                orders.send("in the outbox")
-                news.send("for a subscription", properties={"region": "eu"})
-                app.store.committed = lambda: os._exit(9)
-
-        ferryq.brokers.source.BrokerSource.confirm = die
-        ferryq.brokers.outbox.Relay.step = lambda _: 0
-        orders.transacted()(record)
-        app.drain()
+        database = os.environ["FERRYQ_DATABASE"]
+        with (psycopg if "://" in database else sqlite3).connect(database) as own:
+            orders.send("in the outbox", tx=own)
+            news.send("for a subscription", properties={"region": "eu"}, tx=own)
     """)
-    assert crashed.wait(60) == 9, crashed.log.read_text()
-    assert sales() == ["committed but not settled"]
+    assert sender.wait(60) == 0, sender.log.read_text()
+    assert (servicebus.depth("orders"), servicebus.depth("news/eu")) == (1, 0)
     news = app.topic("news")
     drain(app, app.queue("orders"), news.subscription("eu"), news.subscription("us"))
     assert sales() == ["committed but not settled", "for a subscription", "in the outbox"]

@@ -1,11 +1,25 @@
-"""A loopback proxy that counts round trips, and loses connections at chosen moments."""
+"""A loopback proxy that counts round trips, and holds or loses connections at chosen moments."""
 
+import re
 import select
 import socket
 import threading
 from contextlib import suppress
 
 from tests.support.servers import LOOPBACK
+
+
+class Hold:
+    """A `with` block on it begins once the connection is held, and lets that go on at its end."""
+
+    def __init__(self):
+        self.reached, self.released = threading.Event(), threading.Event()
+
+    def __enter__(self):
+        assert self.reached.wait(30), "the request never came"
+
+    def __exit__(self, *exception):
+        self.released.set()
 
 
 class Proxy:
@@ -35,15 +49,20 @@ class Proxy:
 
     def cut_at(self, marker, *, delivered):
         """Cut the next request that holds `marker`: before the server sees it, or its answer."""
-        self._orders.append((marker, delivered))
+        self._orders.append((marker, delivered, None))
+
+    def hold_at(self, marker, *, delivered):
+        """Hold a request, or its answer, where `cut_at` would cut it."""
+        self._orders.append((marker, delivered, hold := Hold()))
+        return hold
 
     def go_silent(self):
         """Pass nothing more on the connections that are open, and tell neither end."""
         self._era += 1
 
     def in_front_of(self, url):
-        """The same database, reached through this proxy."""
-        return url.replace(f":{self._server_port}/", f":{self.port}/")
+        """The same database or broker, reached through this proxy."""
+        return re.sub(f":{self._server_port}(?=[/;])", f":{self.port}", url)
 
     def _accept(self):
         with suppress(OSError):
@@ -74,10 +93,13 @@ class Proxy:
                 for old in [old for old in self.rewrites if old in data]:
                     data = data.replace(old, self.rewrites.pop(old))
                 if source is client and self._orders and self._orders[0][0] in data:
-                    _, delivered = self._orders.pop(0)
+                    _, delivered, hold = self._orders.pop(0)
                     if delivered:
                         server.sendall(data)
-                        server.recv(1 << 20)
-                    self.cuts += 1
-                    return
+                        source, data = server, server.recv(1 << 20)
+                    if not hold:
+                        self.cuts += 1
+                        return
+                    hold.reached.set()
+                    hold.released.wait()
                 (server if source is client else client).sendall(data)

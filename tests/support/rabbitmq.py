@@ -52,6 +52,10 @@ class RabbitMQ:
         hosts = ",".join(f"{LOOPBACK}:{node.port}" for node in self.nodes)
         return f"amqp://{USER}:{PASSWORD}@{hosts}/%2F"
 
+    @property
+    def port(self):
+        return self.nodes[0].port
+
     def control(self, *arguments):
         return next(node for node in self.nodes if node.is_running).control(*arguments)
 

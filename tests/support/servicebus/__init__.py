@@ -71,6 +71,17 @@ class LocalServiceBus:
     def set_premium(self, premium=True):
         self._command("set_premium", premium)
 
+    def slow_down(self, settlement_seconds=0, deliveries_a_tick=None):
+        """Take that long over each settlement, and deliver only so many messages in 50 ms."""
+        self._command("slow_down", settlement_seconds, deliveries_a_tick)
+
+    def settlements_under_way(self):
+        return self._command("count_settlements_under_way")
+
+    def lookups(self):
+        """When each entity was looked up, as for its depth, since the last call."""
+        return self._command("take_lookups")
+
     def keep_sending(self, topic, properties):
         """Have another producer send to a topic after every change to the namespace's entities."""
         self._command("keep_sending", topic, properties)
@@ -106,6 +117,7 @@ class LocalServiceBus:
         """Delete every entity, and undo all that a test has set."""
         self._command("delete_all")
         self.throttle(0)
+        self.slow_down()
         self.set_premium(False)
         self.set_lock_seconds(self._lock_seconds)
 

@@ -1,6 +1,7 @@
 """The stand-in's administration side: Service Bus's Atom API, for the entities that we use."""
 
 import copy
+import time
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlparse
 from xml.etree import ElementTree
@@ -39,6 +40,7 @@ class Administration(BaseHTTPRequestHandler):
 
     def do_GET(self):
         with self.server.mutex:
+            self.server.lookups.append(time.monotonic())
             if entity := self.server.entities.get(self._key):
                 self._reply(200, self._entry(entity))
             elif self._parent_is_missing():

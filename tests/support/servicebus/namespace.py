@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from proton import Message
@@ -70,6 +70,10 @@ class Namespace:
         self.used = Counter()
         self.live_traffic = []
         """Each is a topic and the properties of what is sent to it after every change."""
+        self.lookups = []
+        self.settlement_seconds, self.deliveries_a_tick = 0, None
+        self.settlements_under_way = deque()
+        """Each is the time at which one began, its delivery and its lock's token."""
         self._throttled_sends = 0
         self._renewals = 0
         self._sequence = itertools.count(1)
@@ -136,6 +140,16 @@ class Namespace:
     def take_credits(self):
         used, self.used = self.used, Counter()
         return sum(CREDITS[operation] * count for operation, count in used.items())
+
+    def take_lookups(self):
+        lookups, self.lookups = self.lookups, []
+        return lookups
+
+    def slow_down(self, settlement_seconds, deliveries_a_tick):
+        self.settlement_seconds, self.deliveries_a_tick = settlement_seconds, deliveries_a_tick
+
+    def count_settlements_under_way(self):
+        return len(self.settlements_under_way)
 
     def lock_next(self, entity, owner):
         self.used["message"] += 1

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from math import inf
 from urllib.parse import urlparse
 
 from proton import (
@@ -33,6 +34,8 @@ class Peer(Handler):
         self._port = port
         self._listening = listening
         self._outgoing = []
+        self._allowance = inf
+        """How many more messages may be delivered before the next tick."""
 
     def on_unhandled(self, method, event):
         """Proton calls this for every event, so each is handled under the mutex."""
@@ -47,6 +50,8 @@ class Peer(Handler):
 
     def _on_timer_task(self, event):
         self._namespace.lose_locks(lambda lock: lock.until < time.time())
+        self._allowance = self._namespace.deliveries_a_tick or inf
+        self._finish_settlements()
         self._deliver()
         event.container.schedule(TICK_SECONDS, self)
 
@@ -156,10 +161,20 @@ class Peer(Handler):
         return None
 
     def _on_outcome(self, delivery):
-        token, outcome = getattr(delivery, "token", None), delivery.remote_state
-        if token is None or not outcome:
-            return
-        delivery.token = None
+        token = getattr(delivery, "token", None)
+        if token is not None and delivery.remote_state:
+            delivery.token = None
+            self._namespace.settlements_under_way.append((time.monotonic(), delivery, token))
+            self._finish_settlements()
+
+    def _finish_settlements(self):
+        under_way = self._namespace.settlements_under_way
+        began_by = time.monotonic() - self._namespace.settlement_seconds
+        while under_way and under_way[0][0] <= began_by:
+            self._finish_settlement(*under_way.popleft()[1:])
+
+    def _finish_settlement(self, delivery, token):
+        outcome = delivery.remote_state
         if token not in self._namespace.locks:
             settle(delivery, Delivery.REJECTED, error(LOCK_LOST, "the lock expired"))
             return
@@ -177,7 +192,8 @@ class Peer(Handler):
     def _deliver(self):
         for link, path in self._outgoing:
             entity = self._namespace.entities.get(path)
-            while entity and entity.ready and link.credit > 0:
+            while entity and entity.ready and link.credit > 0 and self._allowance:
+                self._allowance -= 1
                 token = self._namespace.lock_next(entity, link)
                 emit(link, as_delivered(self._namespace.locks[token]), token).token = token
 
