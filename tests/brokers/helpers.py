@@ -57,11 +57,11 @@ class Inbox:
         self.close = self.consumer.close
 
     def wait_for(self, count, entity=None):
-        wait_until(lambda: self.consumer.waiting(*entity or self.entity) >= count)
+        wait_until(lambda: self.consumer.waiting(entity or self.entity) >= count)
 
     def take(self, count, entity=None):
         self.wait_for(count, entity)
-        return self.consumer.take(*entity or self.entity, count)
+        return self.consumer.take(entity or self.entity, count)
 
     def drain(self, count):
         """Take and complete that many, one by one as they come."""

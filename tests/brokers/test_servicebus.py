@@ -149,7 +149,7 @@ def test_a_waiting_message_whose_lock_is_lost_is_held_once(servicebus, broker, q
     inbox.arrived.clear()
     servicebus.lose_locks()
     assert inbox.arrived.wait(20)
-    wait_until(lambda: inbox.consumer.waiting(*inbox.entity) == 1)  # after the next renewal
+    wait_until(lambda: inbox.consumer.waiting(inbox.entity) == 1)  # after the next renewal
 
 
 def test_a_namespace_with_a_credential(servicebus, broker, scratch_name):

@@ -30,7 +30,7 @@ def test_messages_arrive_as_they_were_sent(broker, queue, consume):
     assert inbox.arrived.wait(20)
     inbox.wait_for(3)
     assert [delivery.envelope for delivery in inbox.take(3)] == sent
-    assert inbox.consumer.take(*inbox.entity, 10) == []
+    assert inbox.consumer.take(inbox.entity, 10) == []
 
 
 def test_close_settles_what_was_completed_and_gives_back_the_rest(broker, queue, consume):
@@ -54,7 +54,7 @@ def test_what_is_held_is_bounded(broker, queue, consume, capacity):
     full.wait_for(5)
     other = consume(queue)
     rest = other.drain(15)
-    assert full.consumer.waiting(*full.entity) == 5
+    assert full.consumer.waiting(full.entity) == 5
     other.close()
 
     later = [envelope(bytes([n]) * 10_000) for n in range(10)]

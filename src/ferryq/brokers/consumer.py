@@ -91,17 +91,20 @@ class Consumer(ABC):
         self._on_arrival = on_arrival
         self._closing = threading.Event()
 
-    def waiting(self, queue: str, level: str) -> int:
-        """Count the deliveries of one level that have not been taken."""
-        return len(self._buffers[Entity(queue, level)])
+    def waiting(self, entity: Entity) -> int:
+        """Count the deliveries of one entity that have not been taken."""
+        return len(self._buffers[entity])
 
-    def take(self, queue: str, level: str, count: int) -> list[Delivery]:
+    def take(self, entity: Entity, count: int) -> list[Delivery]:
         """Take up to `count` waiting messages, which stay locked until they are completed."""
-        return self._buffers[Entity(queue, level)].take(count)
+        return self._buffers[entity].take(count)
 
     def complete(self, deliveries: Iterable[Delivery]) -> None:
         """Settle in the background. A message whose lock was lost is delivered again."""
-        for entity, group in _by_entity(deliveries).items():
+        groups: dict[Entity, list[Delivery]] = {}
+        for delivery in deliveries:
+            groups.setdefault(delivery.entity, []).append(delivery)
+        for entity, group in groups.items():
             self._complete(entity, group)
 
     def settling(self, entity: Entity) -> int:
@@ -122,10 +125,3 @@ class Consumer(ABC):
 
     @abstractmethod
     def _complete(self, entity: Entity, deliveries: list[Delivery]) -> None: ...
-
-
-def _by_entity(deliveries: Iterable[Delivery]) -> dict[Entity, list[Delivery]]:
-    groups: dict[Entity, list[Delivery]] = {}
-    for delivery in deliveries:
-        groups.setdefault(delivery.entity, []).append(delivery)
-    return groups

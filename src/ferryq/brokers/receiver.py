@@ -127,7 +127,7 @@ class Receiver:
             return
         self._arrived.clear()
         for window in self._windows.values():
-            if deliveries := self.consumer.take(*window.entity, self.capacity):
+            if deliveries := self.consumer.take(window.entity, self.capacity):
                 remaining = window.expected - len(deliveries)
                 window.expected = max(int(deliveries[-1].followed), remaining)
                 self._enqueue(filter(None, (self._hold(window, each) for each in deliveries)))

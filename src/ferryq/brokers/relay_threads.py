@@ -55,8 +55,8 @@ class SenderRelay:
             thread.start()
             try:
                 while remaining > 0:
-                    allremaining = STEP_SECONDS + SECONDS_PER_MESSAGE * min(remaining, outbox.STEP)
-                    remaining = progress.get(timeout=allremaining)
+                    seconds = STEP_SECONDS + SECONDS_PER_MESSAGE * min(remaining, outbox.STEP)
+                    remaining = progress.get(timeout=seconds)
             except Empty:
                 self._late = [*self._still_running(), thread]
                 threading.Thread(target=self._finish_at_exit, args=[thread], daemon=False).start()

@@ -1,10 +1,9 @@
 """Azure Service Bus as a `Broker`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from azure.servicebus import ServiceBusMessage
-from azure.servicebus.management import ServiceBusAdministrationClient
 
 from ferryq.brokers.base import Broker, PerProcess
 from ferryq.brokers.consumer import Capacity, Consumer
@@ -13,6 +12,8 @@ from ferryq.brokers.layout import Entity, QueueLayout, TopicLayout
 from ferryq.brokers.servicebus import ServiceBus, management, sdk, wire
 from ferryq.brokers.servicebus.consumer import ServiceBusConsumer
 from ferryq.brokers.servicebus.sender import Sender
+
+T = TypeVar("T")
 
 
 class ServiceBusBroker(Broker):
@@ -54,13 +55,11 @@ class ServiceBusBroker(Broker):
     def consume(
         self, entities: Iterable[Entity], on_arrival: Callable[[], object], capacity: Capacity
     ) -> Consumer:
-        return ServiceBusConsumer(
-            lambda: sdk.receiving_client(self._setting), entities, on_arrival, capacity
-        )
+        return ServiceBusConsumer(self._setting, entities, on_arrival, capacity)
 
     def unsubscribe(self, entities: Iterable[Entity]) -> None:
         for entity in entities:
-            self._retry(self._unsubscribe, entity)
+            self._retry(self._administer, management.unsubscribe, entity)
 
     def close(self) -> None:
         for sender in list(self._senders.get().values()):
@@ -70,28 +69,20 @@ class ServiceBusBroker(Broker):
         management.check(layout)
 
     def _provision(self, layout: QueueLayout) -> None:
-        with self._administering(layout.name) as admin:
-            management.provision(admin, layout)
+        self._administer(management.provision, layout)
 
     def _depth(self, entity: Entity) -> int:
-        with self._administering(entity.name) as admin:
-            return management.depth(admin, entity)
+        return self._administer(management.depth, entity)
 
     def _delete(self, layout: QueueLayout) -> None:
-        with self._administering(layout.name) as admin:
-            management.delete(admin, layout)
+        self._administer(management.delete, layout)
 
-    def _unsubscribe(self, entity: Entity) -> None:
-        with self._administering(entity.name) as admin:
-            management.unsubscribe(admin, entity)
+    def _administer(self, operation: Callable[..., T], subject: QueueLayout | Entity) -> T:
+        with sdk.translated(subject.name), sdk.administration_client(self._setting) as admin:
+            return operation(admin, subject)
 
     def _sender(self, entity: str) -> Sender:
         senders = self._senders.get()
         if entity not in senders:
             senders.setdefault(entity, Sender(sdk.messaging_client(self._setting), entity))
         return senders[entity]
-
-    @contextmanager
-    def _administering(self, entity: str) -> Iterator[ServiceBusAdministrationClient]:
-        with sdk.translated(entity), sdk.administration_client(self._setting) as admin:
-            yield admin

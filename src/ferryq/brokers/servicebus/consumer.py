@@ -13,14 +13,14 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from azure.servicebus.aio import ServiceBusClient, ServiceBusReceiver
+from azure.servicebus.aio import ServiceBusReceiver
 from azure.servicebus.exceptions import MessageLockLostError
 
 from ferryq.brokers.base import CLOSE_SECONDS, RECONNECT_SECONDS
 from ferryq.brokers.consumer import Buffer, Capacity, Consumer, Delivery
 from ferryq.brokers.layout import Entity
-from ferryq.brokers.servicebus import wire
-from ferryq.brokers.servicebus.sdk import translated
+from ferryq.brokers.servicebus import ServiceBus, wire
+from ferryq.brokers.servicebus.sdk import receiving_client, translated
 from ferryq.errors import FerryqError
 
 # One frame can answer many calls, and the others learn of it only when their own reads time out.
@@ -42,14 +42,14 @@ class ServiceBusConsumer(Consumer):
 
     def __init__(
         self,
-        new_client: Callable[[], ServiceBusClient],
+        setting: str | ServiceBus,
         entities: Iterable[Entity],
         on_arrival: Callable[[], object],
         capacity: Capacity,
     ) -> None:
         super().__init__(entities, on_arrival, capacity)
         self._readers = {
-            entity: _Reader(new_client, entity, buffer, on_arrival, self._closing)
+            entity: _Reader(setting, entity, buffer, on_arrival, self._closing)
             for entity, buffer in self._buffers.items()
         }
         for reader in self._readers.values():
@@ -76,7 +76,7 @@ class _Reader(threading.Thread):
 
     def __init__(
         self,
-        new_client: Callable[[], ServiceBusClient],
+        setting: str | ServiceBus,
         entity: Entity,
         buffer: Buffer,
         on_arrival: Callable[[], object],
@@ -86,7 +86,7 @@ class _Reader(threading.Thread):
         self.completed: deque[Delivery] = deque()
         """What is to be settled, and is not yet on its way."""
         self._has_completed = threading.Event()
-        self._new_client = new_client
+        self._setting = setting
         self._entity = entity
         self._buffer = buffer
         self._on_arrival = on_arrival
@@ -128,7 +128,8 @@ class _Reader(threading.Thread):
                         start(self._abandon(receiver, delivery))
 
     def _new_receiver(self) -> ServiceBusReceiver:
-        client, (name, _, subscription) = self._new_client(), self._entity.name.partition("/")
+        client = receiving_client(self._setting)
+        name, _, subscription = self._entity.name.partition("/")
         if subscription:
             return client.get_subscription_receiver(name, subscription, socket_timeout=READ_SECONDS)
         return client.get_queue_receiver(name, socket_timeout=READ_SECONDS)
