@@ -134,3 +134,9 @@ def write(ledger):
 def form(request):
     """The name of a decorator: `getattr(queue, form)()`."""
     return request.param
+
+
+@pytest.fixture
+def stored(sql):
+    """Counts the messages in the database."""
+    return lambda: sql("select count(*) from ferryq_messages")[0][0]

@@ -36,11 +36,6 @@ def cancel(another_app, started):
     return once_started
 
 
-@pytest.fixture
-def stored(sql):
-    return lambda: sql("select count(*) from ferryq_messages")[0][0]
-
-
 def test_a_checkpoint_raises(app, orders, started, cancel, stored, seen):
     @orders.task()
     def crawl():

@@ -61,14 +61,14 @@ def test_competing_processes_commit_each_message_once(spawn, orders, sql):
     assert workers > 1
 
 
-def test_a_send_from_another_process_wakes_a_worker(app, orders, spawn, note, seen):
+def test_a_send_from_another_process_wakes_a_worker(app, orders, spawn, note, seen, stored):
     orders.transacted()(note)
     sender = spawn("while True: orders.send(input())")
 
     def exchange():
         seen.clear()
         print("tea", file=sender.stdin, flush=True)
-        wait_until(lambda: seen and not orders.peek(state="running"))
+        wait_until(lambda: seen and not stored())
 
     with app.worker():
         wait_until_woken(exchange)

@@ -150,8 +150,8 @@ def test_enqueue_many_sends_all_or_none(app, orders, seen):
     assert sorted(seen) == [3, 4]
 
 
-def test_an_option_in_the_wrong_place_is_told_its_own(sqlite_path):
-    app = ferryq.App(sqlite_path)
+def test_an_option_in_the_wrong_place_is_told_its_own(app_on, sqlite_path):
+    app = app_on(sqlite_path)
     with pytest.raises(ferryq.ConfigError, match="'rate' is a setting of a queue"):
         app.queue("orders").task(rate="1/s")(lambda: None)
     with pytest.raises(ferryq.ConfigError, match="'retry_on' is a setting of a handler or a task"):

@@ -67,15 +67,15 @@ def test_an_autocommit_connection_sends_at_once(orders, connect, on_postgres):
         assert orders.stats().ready == 3
 
 
-def test_a_worker_wakes_at_the_callers_commit(app, orders, connect, note, seen):
+def test_a_worker_wakes_at_the_callers_commit(app, orders, connect, note, seen, stored):
     orders.handler()(note)
 
     def exchange():
         seen.clear()
         orders.send("tea", tx=own)
-        assert (orders.stats().ready, seen) == (0, [])
+        assert (stored(), seen) == (0, [])
         own.commit()
-        wait_until(lambda: seen and not orders.stats().by_priority)
+        wait_until(lambda: seen and not stored())
 
     with app.worker(), connect() as own:
         wait_until_woken(exchange)
