@@ -187,8 +187,11 @@ def state_of(draft: Draft, now: float) -> int:
 def given_ids(copies: list[Copy]) -> dict[str, list[str]]:
     """Give the ids that each queue must check, with the queues in their order of locking."""
     given: dict[str, list[str]] = defaultdict(list)
-    for copy in filter(attrgetter("given_id"), copies):  # A session with named members has one.
-        given[copy.queue] += copy.given_id or "", *sessions.member_ids(copy.draft)
+    for copy in copies:
+        if copy.given_id:  # A session with named messages has one too.
+            given[copy.queue].append(copy.given_id)
+            if copy.draft.parts:
+                given[copy.queue] += sessions.member_ids(copy.draft)
     return dict(sorted(given.items()))
 
 

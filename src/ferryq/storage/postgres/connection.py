@@ -2,11 +2,10 @@
 
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-import msgspec
 import psycopg
 from psycopg.rows import tuple_row
 
@@ -20,7 +19,7 @@ from ferryq.storage.postgres.admission import Admission, Place, Use
 from ferryq.storage.postgres.clock import Clock
 from ferryq.storage.postgres.notifier import Merger
 from ferryq.storage.postgres.session import IDLE, ServerSession, literal
-from ferryq.storage.postgres.values import Result
+from ferryq.storage.postgres.values import Result, array
 from ferryq.storage.queries import query
 
 PREPARED = frozenset(
@@ -58,10 +57,6 @@ class PooledDatabase(Database):
     @abstractmethod
     def check_in(self, place: Place, session: ServerSession) -> None:
         """Put a connection back, closing it if it is not reusable. A second call does nothing."""
-
-
-def _array(numbers: Collection[int]) -> str:
-    return "{" + msgspec.json.encode(numbers).decode()[1:-1] + "}"
 
 
 class PostgresConnection(Connection):
@@ -120,7 +115,7 @@ class PostgresConnection(Connection):
         """Write lists of numbers as text, as the driver would adapt them one by one in Python."""
         for name, value in params.items():
             if type(value) is list and value and type(value[0]) is int:
-                params[name] = _array(value)
+                params[name] = array(value)
         return params
 
     def _named(self, name: str) -> str:

@@ -12,6 +12,7 @@ from ferryq.model.jobs import REQUEST_KEPT_FOR
 from ferryq.model.rows import DEBOUNCED, unpack_parts
 from ferryq.storage import debouncing, groups, routing
 from ferryq.storage.notifications import Notification
+from ferryq.storage.postgres.values import array
 from ferryq.storage.send_plan import (
     DEAD,
     IN_OUTBOX,
@@ -24,6 +25,7 @@ from ferryq.storage.send_plan import (
 )
 from ferryq.storage.sending import announcement, announcements
 
+INTEGERS = {"state", "priority", "body_at", "body_size", "extras_at", "extras_size"}
 _packed_members = msgpack.Decoder(list[Raw]).decode
 
 
@@ -49,9 +51,14 @@ class EncodedPlan:
             self._add_groups()
         self._add_refused()
 
-    def params(self) -> dict[str, Any]:
+    def params(self, *, wants_seqs: bool = False) -> dict[str, Any]:
         """Give the arguments that describe the copies."""
-        encoded = json.encode(self._fields).decode()
+        fields: dict[str, Any] = {**self._fields, "wants_seqs": wants_seqs}
+        if len({*fields["queue"]}) == 1:
+            fields["queue"] = fields["queue"][:1]
+        for name in INTEGERS & fields.keys():  # The server reads its own notation sooner than JSON.
+            fields[name] = array(fields[name])
+        encoded = json.encode(fields).decode()
         return {"now": self._plan.now, "plan": encoded, "bytes": b"".join(self._bytes)}
 
     def _add_outbound(self) -> None:
@@ -74,7 +81,7 @@ class EncodedPlan:
         """Move a column into the bytes, where the copies of a message share its one value."""
         if not (column := self._fields.pop(name, None)):
             return
-        values = [value or b"" for value in column]
+        values = column if all(column) else [value or b"" for value in column]
         self._fields[f"{name}_size"] = [*map(len, values)]
         if self._plan.fans_out:
             # They go by identity, since hashing a large body would take as long as sending it.
@@ -92,22 +99,19 @@ class EncodedPlan:
 
     def _add_ids(self, ids: dict[str, list[str]]) -> None:
         plan, fields, copies = self._plan, self._fields, self._copies
-        fields["given_id"] = [copy.given_id for copy in copies]
-        fields["given_ids"] = [
-            {"queue": queue, "ids": {*listed}, "until": plan.now + plan.dedupe_window(queue)}
+        if (given := [copy.given_id for copy in copies]) != fields["id"]:
+            fields["given_id"] = given
+        fields["checks"] = [
+            {"queue": queue, "given": {*listed}, "until": plan.now + plan.dedupe_window(queue)}
             for queue, listed in ids.items()
         ]
-        if any(tokens := [copy.given_id and reply_to(copy.draft) for copy in copies]):
-            fields["reply_to"] = tokens
+        if "extras_at" in fields:
+            tokens = [copy.given_id and reply_to(copy.draft) for copy in copies]
+            fields["reply_to"] = tokens if any(tokens) else None
         if "parts" in fields:
             fields.setdefault("kind", [None] * len(copies))
             fields["sessions"] = [
-                {
-                    "place": at + 1,
-                    "queue": copy.queue,
-                    "parts": copy.draft.parts,
-                    "members": self._members(at),
-                }
+                {"i": at + 1, "members": self._members(at)}
                 for at, copy in enumerate(copies)
                 if copy.draft.parts and copy.given_id
             ]
@@ -168,7 +172,7 @@ class EncodedPlan:
         if places:
             until = self._plan.now + REQUEST_KEPT_FOR
             self._fields["refused"] = [
-                {"token": token, "place": place, "reason": UNMATCHED, "until": until}
+                {"token": token, "i": place, "reason": UNMATCHED, "until": until}
                 for token, place in places.items()
             ]
             self.notifications.update(Notification("reply", token) for token in places)

@@ -7,8 +7,6 @@ by, so neither costs a round trip until it is wrong.
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import compress
-from operator import not_
 from typing import Any
 
 from msgspec import json
@@ -96,7 +94,11 @@ def write(
     is_atomic = len(parts) == 1 or connection.in_transaction
     with nullcontext() if is_atomic else atomically(connection):
         for part in parts:
-            if not (outcome := _send(connection, plan, part, checked=checked and part is parts[0])):
+            if not (
+                outcome := _send(
+                    connection, plan, part, checked=checked and part is parts[0], counted=counted
+                )
+            ):
                 return None
             stored += outcome.stored
             seqs += outcome.seqs
@@ -105,8 +107,11 @@ def write(
 
 def _parts(copies: list[Copy]) -> Iterator[list[Copy]]:
     """Divide copies among as few statements as the server can hold in memory."""
-    size = sum({id(copy.draft.body): len(copy.draft.body) for copy in copies}.values())
-    messages = sum([copy.draft.parts or 1 for copy in copies])
+    drafts = [copy.draft for copy in copies]
+    bodies = [draft.body for draft in drafts]
+    if (size := sum(map(len, bodies))) > MOST_BYTES:  # Copies that share a body send it once.
+        size = sum({id(body): len(body) for body in bodies}.values())
+    messages = sum([draft.parts or 1 for draft in drafts])
     if len(copies) <= 1 or (size <= MOST_BYTES and messages <= MOST_MESSAGES):
         yield copies
     else:
@@ -115,21 +120,22 @@ def _parts(copies: list[Copy]) -> Iterator[list[Copy]]:
 
 
 def _send(
-    connection: PostgresConnection, plan: Plan, copies: list[Copy], *, checked: bool
+    connection: PostgresConnection, plan: Plan, copies: list[Copy], *, checked: bool, counted: bool
 ) -> Outcome | None:
     database, encoded = connection.database, EncodedPlan(plan, copies)
-    params = encoded.params() | {"channel": database.channel, "revision": None, "clock": None}
+    params = encoded.params(wants_seqs=not counted)
+    params |= {"channel": database.channel, "revision": None, "clock": None}
     asked_at = database.clock.now()
     if checked:
         params["revision"] = plan.declarations.revision
         params["clock"] = asked_at if database.clock.is_old() else None
     params["payloads"] = _payloads(connection, encoded.notifications)
     sql = query("postgres", database.schema.replace("%", "%%"), "sending.send")
-    [(clock, dropped, seqs)] = _run(connection, sql, params)
+    [(clock, kept, seqs)] = _run(connection, sql, params)
     database.clock.follow(clock, asked_at)
     if seqs is None:
         return None
-    stored = [*compress(copies, map(not_, json.decode(dropped)))] if dropped else copies
+    stored = [copies[place - 1] for place in json.decode(kept)] if kept else copies
     return Outcome(plan, stored, json.decode(seqs))
 
 

@@ -1,10 +1,11 @@
 """Ferryq's own parameters and rows, adapted without a cursor or anything that a user registered."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from msgspec import json
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq.abc import PGresult
 
@@ -40,6 +41,11 @@ class Values:
         rows = self._transformer.load_rows(0, count, tuple)
         self._transformer.set_pgresult(None)  # which would otherwise keep it in memory
         return Result(rows, count)
+
+
+def array(numbers: Collection[int]) -> str:
+    """Write numbers in PostgreSQL's notation for an array."""
+    return "{" + json.encode(numbers).decode()[1:-1] + "}"
 
 
 @lru_cache(maxsize=512)

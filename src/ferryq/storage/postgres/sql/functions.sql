@@ -334,10 +334,7 @@ create or replace function ferryq_replace_waiting(
     queue_ text, keys text[], now_ double precision, sent integer, channel text, reason_ text,
     keep_results double precision, request_kept_for double precision
 ) returns void
-language plpgsql
-    set enable_seqscan = off set enable_bitmapscan = off set jit = off
-    set plan_cache_mode = force_generic_plan set search_path = {schema}
-as $$
+language plpgsql as $$ -- It runs under the settings of ferryq_send.
 declare
     payloads text[];
 begin
@@ -375,17 +372,19 @@ begin
         select json_build_array('reply', case count(*) when 1 then min(token) else '' end)::text
         from answered having count(*) > 0
     ) into payloads;
-    perform pg_notify(channel, payload) from unnest(payloads) as payload;
+    if cardinality(payloads) > 0 then
+        perform pg_notify(channel, payload) from unnest(payloads) as payload;
+    end if;
 end $$;
 
--- Carries out a plan, which postgres/sending.py gives as an array for each column that it uses.
--- Bodies and extras are slices of `bytes`. It tells which copies it has `dropped` as repeats, and
--- the keys of the new rows. It declines, with null `seqs` and no change, if it is given a revision
--- or a time that is out of date.
+-- Carries out a plan, which postgres/encoded_plan.py gives as an array for each column that it
+-- uses. Bodies and extras are slices of `bytes`. If there were repeats it gives the places of the
+-- copies that it has `kept`, and if the plan `wants_seqs` the keys of the new rows. It declines,
+-- with null `seqs` and no change, if it is given a revision or a time that is out of date.
 create or replace function ferryq_send(
     revision_ bigint, expected_clock double precision, now_ double precision, plan text,
     bytes bytea, channel text, payloads text[],
-    out clock double precision, out dropped boolean[], out seqs bigint[]
+    out clock double precision, out kept integer[], out seqs bigint[]
 )
 language plpgsql
     set enable_seqscan = off set enable_bitmapscan = off set jit = off
@@ -393,8 +392,15 @@ language plpgsql
 as $$
 declare
     clock_tolerance constant double precision := 1;
-    planned record;
-    fresh jsonb; -- For each queue, an object whose keys are its new ids.
+    -- In a variable, unlike a record's field, an element is found without reading those before it.
+    queues text[]; states smallint[]; priorities smallint[]; ready_times double precision[];
+    expiry_times double precision[]; part_counts integer[]; tenants text[]; kinds text[];
+    ids text[]; order_keys text[]; after_groups text[]; reasons text[]; groups text[];
+    body_at integer[]; body_size integer[]; extras_at integer[]; extras_size integer[];
+    destinations text[]; given_ids text[]; reply_tokens text[];
+    checks json; sessions json; debounced json; refused json; wants_seqs boolean;
+    places integer[];
+    repeats jsonb; -- For each queue that has any, an object whose keys are its repeated ids.
     session record;
 begin
     clock := date_part('epoch', clock_timestamp());
@@ -403,49 +409,65 @@ begin
     ) then
         return;
     end if;
-    select * into planned from json_to_record(plan::json) as columns (
+    select columns.* into
+        queues, states, priorities, ready_times,
+        expiry_times, part_counts, tenants, kinds,
+        ids, order_keys, after_groups, reasons, groups,
+        body_at, body_size, extras_at, extras_size,
+        destinations, given_ids, reply_tokens,
+        checks, sessions, debounced, refused, wants_seqs
+    from json_to_record(plan::json) as columns (
         queue text[], state smallint[], priority smallint[], ready_at double precision[],
-        expires_at double precision[], parts integer[], tenant text[], kind text[], id text[],
-        order_key text[], after_group text[], reason text[], body_at integer[],
-        body_size integer[], extras_at integer[], extras_size integer[],
-        given_id text[], reply_to text[], member_of text[], destination text[],
-        given_ids json, sessions json, debounced json, refused json
+        expires_at double precision[], parts integer[], tenant text[], kind text[],
+        id text[], order_key text[], after_group text[], reason text[], member_of text[],
+        body_at integer[], body_size integer[], extras_at integer[], extras_size integer[],
+        destination text[], given_id text[], reply_to text[],
+        checks json, sessions json, debounced json, refused json, wants_seqs boolean
     );
-
-    if planned.given_id is not null then
-        select jsonb_object_agg(queue, jsonb_object(unused, unused)) into fresh
-        from json_to_recordset(planned.given_ids)
-                as given (queue text, ids text[], until double precision),
-            ferryq_first_seen(queue, ids, now_, until) as unused;
-        dropped := array(
-            select given_id is not null and fresh #> array[queue, given_id] is null
-            from unnest(planned.queue, planned.given_id) as copy (queue, given_id)
-        );
+    places := array(select generate_series(1, cardinality(body_at)));
+    if cardinality(queues) = 1 then -- It is given once if all the copies have the same.
+        queues := array_fill(queues[1], array[cardinality(places)]);
     end if;
 
-    -- A session that has lost messages is packed anew, as a MessagePack array of the rest.
-    if planned.sessions is not null then
+    if checks is not null then
+        select jsonb_object_agg(queue, (
+            select jsonb_object_agg(id, true)
+            from (select unnest(given) except select unnest(unused)) as repeated (id)
+        )) into repeats
+        from json_to_recordset(checks) as listed (queue text, given text[], until double precision),
+            ferryq_first_seen(queue, given, now_, until) as unused
+        where cardinality(unused) < cardinality(given);
+    end if;
+
+    if repeats is not null then
+        -- A session that has lost messages is packed anew, as a MessagePack array of the rest.
         for session in
-            select place, rest.* from json_to_recordset(planned.sessions)
-                as listed (place integer, queue text, parts integer, members json), lateral (
+            select i, rest.* from json_to_recordset(sessions) as listed (i integer, members json),
+            lateral (
                 select count(*)::integer as parts, (array_agg(kind order by at))[1] as kind,
                     max(priority) as priority,
                     string_agg(substr(bytes, at, size), '' order by at) as members
                 from json_to_recordset(members)
                     as member (id text, kind text, priority smallint, at integer, size integer)
-                where id is null or fresh #> array[queue, id] is not null
+                where repeats #> array[queues[i], id] is null
             ) as rest
-            where rest.parts < listed.parts and not dropped[place]
+            where rest.parts < part_counts[i]
         loop
-            dropped[session.place] := session.parts = 0;
+            part_counts[session.i] := session.parts;
             continue when session.parts = 0;
-            planned.parts[session.place] := session.parts;
-            planned.kind[session.place] := session.kind;
-            planned.priority[session.place] := session.priority;
-            planned.body_at[session.place] := length(bytes) + 1;
+            kinds[session.i] := session.kind;
+            priorities[session.i] := session.priority;
+            body_at[session.i] := length(bytes) + 1;
             bytes := bytes || (decode('dd', 'hex') || int4send(session.parts) || session.members);
-            planned.body_size[session.place] := length(bytes) + 1 - planned.body_at[session.place];
+            body_size[session.i] := length(bytes) + 1 - body_at[session.i];
         end loop;
+        given_ids := coalesce(given_ids, ids);
+        places := array(
+            select i from unnest(places) as i
+            where repeats #> array[queues[i], given_ids[i]] is null
+                and part_counts[i] is distinct from 0
+        );
+        kept := places;
     end if;
 
     with stored as (
@@ -453,95 +475,78 @@ begin
             queue, state, priority, sent_at, ready_at, expires_at, parts, tenant, kind, id,
             order_key, after_group, reason, body, extras
         )
-        select queue, coalesce(state, {ready}), priority, now_, coalesce(ready_at, now_),
-            expires_at, parts, coalesce(tenant, ''), kind, id, order_key, after_group, reason,
-            substr(bytes, body_at, body_size), substr(bytes, extras_at, nullif(extras_size, 0))
-        from unnest(
-            planned.queue, planned.state, planned.priority, planned.ready_at, planned.expires_at,
-            planned.parts, planned.tenant, planned.kind, planned.id, planned.order_key,
-            planned.after_group, planned.reason, planned.body_at, planned.body_size,
-            planned.extras_at, planned.extras_size, planned.destination, dropped
-        ) as copy (
-            queue, state, priority, ready_at, expires_at, parts, tenant, kind, id, order_key,
-            after_group, reason, body_at, body_size, extras_at, extras_size, destination, is_dropped
-        )
-        where destination is null and is_dropped is not true
+        select queues[i], coalesce(states[i], {ready}), priorities[i], now_,
+            coalesce(ready_times[i], now_), expiry_times[i], part_counts[i],
+            coalesce(tenants[i], ''), kinds[i], ids[i], order_keys[i], after_groups[i], reasons[i],
+            substr(bytes, body_at[i], body_size[i]),
+            substr(bytes, extras_at[i], nullif(extras_size[i], 0))
+        from unnest(places) as i where destinations[i] is null
         returning seq
     )
-    select array(select seq from stored) into seqs;
+    select array(select seq from stored where wants_seqs) into seqs;
 
     -- The copies of an outbound send share one entry. Its stamp stands in place of their extras.
-    if planned.destination is not null then
+    if destinations is not null then
         insert into ferryq_outbox (sent_at, destination, priority, subscriptions, stamp, body)
-        select now_, destination, priority,
-            to_json(nullif(array_agg(queue order by place), array[destination]))::text,
-            substr(bytes, stamp_at, stamp_size), substr(bytes, body_at, body_size)
-        from unnest(
-            planned.destination, planned.queue, planned.priority, planned.extras_at,
-            planned.extras_size, planned.body_at, planned.body_size, dropped
-        ) with ordinality as copy (
-            destination, queue, priority, stamp_at, stamp_size, body_at, body_size, is_dropped, place
-        )
-        where destination is not null and is_dropped is not true
-        group by stamp_at, stamp_size, body_at, body_size, destination, priority
-        order by min(place);
+        select now_, destinations[i], priorities[i],
+            to_json(nullif(new_to, array[destinations[i]]))::text,
+            substr(bytes, extras_at[i], extras_size[i]), substr(bytes, body_at[i], body_size[i])
+        from (
+            select min(i) as i, array_agg(queues[i] order by i) as new_to from unnest(places) as i
+            where destinations[i] is not null group by extras_at[i] order by 1
+        ) as entries;
     end if;
 
-    if planned.sessions is not null then
+    if sessions is not null then
         insert into ferryq_members (seq, sent_at, queue, id)
-        select stored.seq, now_, listed.queue, member.id
-        from json_to_recordset(planned.sessions)
-            as listed (place integer, queue text, members json), lateral (
+        select stored.seq, now_, queues[i], member.id
+        from json_to_recordset(sessions) as listed (i integer, members json), lateral (
             -- Adding zero keeps the planner off the primary key.
-            select max(seq + 0) as seq from ferryq_messages
-            where queue = listed.queue and id = planned.id[place]
+            select max(seq + 0) as seq from ferryq_messages where queue = queues[i] and id = ids[i]
         ) as stored, json_to_recordset(members) as member (id text)
-        where not dropped[place] and planned.destination[place] is null
-            and member.id is not null and fresh #> array[listed.queue, member.id] is not null;
+        where i = any(places) and destinations[i] is null
+            and member.id is not null and repeats #> array[queues[i], member.id] is null;
     end if;
 
-    if planned.order_key is not null then
+    if order_keys is not null then
         insert into ferryq_turns (queue, order_key, priority)
-        select queue, order_key, max(priority)
-        from unnest(planned.queue, planned.order_key, planned.priority, planned.state, dropped)
-            as copy (queue, order_key, priority, state, is_dropped)
-        where order_key is not null and state = {blocked} and is_dropped is not true group by 1, 2;
+        select queues[i], order_keys[i], max(priorities[i]) from unnest(places) as i
+        where order_keys[i] is not null and states[i] = {blocked} group by 1, 2;
     end if;
 
-    if planned.member_of is not null or planned.after_group is not null then
+    if groups is not null or after_groups is not null then
         insert into ferryq_tallies (id, began_at, pending, dead)
-        select id, now_, sum(members * (state is distinct from {dead})::integer),
-            sum(members * (state is not distinct from {dead})::integer)
-        from unnest(planned.member_of, planned.after_group, planned.parts, planned.state, dropped)
-                as copy (member_of, after_group, parts, state, is_dropped),
-            lateral (values (member_of, coalesce(parts, 1)), (after_group, 0)) as tally (id, members)
-        where id is not null and is_dropped is not true group by id;
+        select groups[i], now_,
+            sum(case states[i] when {dead} then 0 else coalesce(part_counts[i], 1) end),
+            sum(case states[i] when {dead} then coalesce(part_counts[i], 1) else 0 end)
+        from unnest(places) as i where groups[i] is not null group by 1
+        union all
+        select after_groups[i], now_, 0, 0 from unnest(places) as i
+        where after_groups[i] is not null group by 1;
     end if;
 
     -- A request that reuses an id must not find the earlier reply.
-    if planned.reply_to is not null then
-        delete from ferryq_replies where token = any(array(
-            select token from unnest(planned.reply_to, dropped) as copy (token, is_dropped)
-            where not is_dropped
-        ));
+    if reply_tokens is not null then
+        delete from ferryq_replies
+        where token = any(array(select reply_tokens[i] from unnest(places) as i));
     end if;
 
-    if planned.refused is not null then
+    if refused is not null then
         insert into ferryq_replies (token, expires_at, outcome, ended_at, value)
-        select distinct token, until, {failed_reply}, now_, convert_to(reason, 'utf8')
-        from json_to_recordset(planned.refused)
-            as request (token text, place integer, reason text, until double precision)
-        where dropped[place] is not true
+        select token, until, {failed_reply}, now_, convert_to(reason, 'utf8')
+        from json_to_recordset(refused)
+            as request (token text, i integer, reason text, until double precision)
+        where i is null or i = any(places)
         on conflict (token) do update set
             expires_at = excluded.expires_at, outcome = excluded.outcome, sent_at = null,
             ended_at = excluded.ended_at, value = excluded.value, details = null;
     end if;
 
-    if planned.debounced is not null then
+    if debounced is not null then
         perform ferryq_replace_waiting(
-            queue, keys, now_, cardinality(seqs), channel, reason, keep_results, request_kept_for
+            queue, keys, now_, cardinality(places), channel, reason, keep_results, request_kept_for
         )
-        from json_to_recordset(planned.debounced) as listed (
+        from json_to_recordset(debounced) as listed (
             queue text, keys text[], reason text, keep_results double precision,
             request_kept_for double precision
         );

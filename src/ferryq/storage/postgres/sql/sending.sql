@@ -15,13 +15,16 @@ end
 
 -- name: send
 -- Given arrays, asyncpg would first ask the server about their types.
-select clock, to_json(dropped)::text, to_json(seqs)::text from {schema}.ferryq_send(
+select clock, to_json(kept)::text, to_json(seqs)::text from {schema}.ferryq_send(
     %(revision)s, %(clock)s, %(now)s, %(plan)s, %(bytes)s, %(channel)s, %(payloads)s
 )
 
 -- name: send_later
--- It gives a row if any id was new.
+-- It gives a row unless every copy was a repeat.
 select true from {schema}.ferryq_send(
     %(revision)s, null, %(now)s, %(plan)s, %(bytes)s, %(channel)s, null
 )
-where case when seqs is null then {schema}.ferryq_refuse_outdated() else false = any(dropped) end
+where case
+    when seqs is null then {schema}.ferryq_refuse_outdated()
+    else kept is null or cardinality(kept) > 0
+end
