@@ -4,6 +4,7 @@ import asyncio
 import select
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import partial
@@ -20,7 +21,7 @@ from sqlalchemy.orm import Session
 import ferryq
 from ferryq.brokers import outbox
 from ferryq.storage import spool
-from ferryq.storage.postgres import clock, sending
+from ferryq.storage.postgres import clock, sending, sending_connection
 from tests.support.servers import LOOPBACK
 
 
@@ -287,6 +288,33 @@ def test_a_lone_sender_keeps_to_one_connection_and_one_plan(postgres_url):
         with app.store.database.connection() as connection:
             plans = "select max(generic_plans) from pg_prepared_statements"
             assert connection.execute(plans, {}).rows[0][0] > 80
+
+
+def test_the_connection_that_a_send_keeps_is_there_for_others(postgres_url):
+    with closing(ferryq.App(postgres_url, max_connections=1)) as app:
+        mail = app.queue("mail")
+
+        def use(number):
+            return mail.send(number) if number % 2 else mail.stats()
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(use, range(200)))
+        assert mail.stats().ready == 100
+
+
+def test_a_prepared_send_waits_for_a_lock_and_reports_a_failed_commit(postgres_url):
+    with closing(ferryq.App(postgres_url)) as app, psycopg.connect(postgres_url) as other:
+        mail = app.queue("mail")
+        mail.send("first")
+        other.execute("alter table ferryq_messages add unique (body) deferrable initially deferred")
+        with ThreadPoolExecutor(1) as thread:
+            second = thread.submit(mail.send, "second")
+            assert not wait([second], timeout=10 * sending_connection.QUICK_ANSWER).done
+            other.commit()
+        assert mail.find(second.result()).body == "second"
+        with pytest.raises(ferryq.StorageError, match="duplicate key"):
+            mail.send("first")
+        assert mail.stats().ready == 2
 
 
 def test_a_few_ids_are_counted_in_one_round_trip(proxy, destinations):

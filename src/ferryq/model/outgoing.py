@@ -137,10 +137,11 @@ def with_options(draft: Draft, options: Mapping[str, Any]) -> Draft:
         if value is not None:
             field, check = _CHECKS[option]
             setattr(draft, field, check(value, option))
-    if draft.ttl is not None and draft.delay is not None and draft.delay >= draft.ttl:
-        raise InvalidMessage(TTL_TOO_SHORT)
-    if draft.at is not None and draft.delay is not None:
-        _choose_time(draft, options)
+    if draft.delay is not None:
+        if draft.ttl is not None and draft.delay >= draft.ttl:
+            raise InvalidMessage(TTL_TOO_SHORT)
+        if draft.at is not None:
+            _choose_time(draft, options)
     if shared_key or "debounce" in options:
         _check_keys(shared_key, options)
     return _in_groups(draft) if draft.group or draft.after_group else draft

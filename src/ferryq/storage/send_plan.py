@@ -21,7 +21,9 @@ from ferryq.storage.declarations import Declarations
 from ferryq.storage.notifications import Notification
 
 UNMATCHED = "no subscription matched"
-AS_GIVEN = ("kind", "extras", "id", "order_key", "parts", "after_group")
+AS_GIVEN = {
+    name: attrgetter(name) for name in ("kind", "extras", "id", "order_key", "parts", "after_group")
+}
 """The fields of a draft that are stored in the columns of the same names."""
 READY, DELAYED, BLOCKED = State.READY.value, State.DELAYED.value, State.BLOCKED.value
 DEAD = State.DEAD.value
@@ -114,19 +116,20 @@ class Plan:
         declarations, now = self.declarations, self.now
         queues, drafts = [copy.queue for copy in copies], [copy.draft for copy in copies]
         columns: Columns = {"queue": queues, "body": [draft.body for draft in drafts]}
-        for name in AS_GIVEN:
-            if any(map(attrgetter(name), drafts)):
-                columns[name] = [*map(attrgetter(name), drafts)]
+        for name, field in AS_GIVEN.items():
+            if any(map(field, drafts)):
+                columns[name] = [*map(field, drafts)]
         if "extras" in columns or "parts" in columns or declarations.rules:
             columns["priority"] = [*map(routing.priority_of, repeat(declarations), queues, drafts)]
         else:
             columns["priority"] = [draft.priority or 0 for draft in drafts]
-        if [draft for draft in drafts if draft.tenant]:
-            columns["tenant"] = [draft.tenant or "" for draft in drafts]
-        if [draft for draft in drafts if draft.ttl is not None]:
-            columns["expires_at"] = [None if it.ttl is None else now + it.ttl for it in drafts]
-        if [draft for draft in drafts if draft.delay or draft.at]:
-            columns["ready_at"] = [draft.ready_at(now) for draft in drafts]
+        if rare := [it for it in drafts if it.tenant or it.delay or it.at or it.ttl is not None]:
+            if any(draft.tenant for draft in rare):
+                columns["tenant"] = [draft.tenant or "" for draft in drafts]
+            if any(draft.ttl is not None for draft in rare):
+                columns["expires_at"] = [None if it.ttl is None else now + it.ttl for it in drafts]
+            if any(draft.delay or draft.at for draft in rare):
+                columns["ready_at"] = [draft.ready_at(now) for draft in drafts]
         if columns.keys() & {"ready_at", "order_key", "after_group"}:
             columns["state"] = [state_of(draft, now) for draft in drafts]
         if self.fans_out and (topics := {it for it in {*queues} if declarations[it].is_topic}):

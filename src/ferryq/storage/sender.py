@@ -28,25 +28,28 @@ RETRY_FOR = 30.0
 
 def send(access: Access, name: str, draft: Draft, tx: Any, shared: SharedCommits) -> str:
     """Send one message and give its id, also if it was dropped as a duplicate."""
-    database, write = access.database, partial(_write_one, access, name, draft)
-    if tx is not None or database.current_transaction():
-        return in_transaction(access, tx, write, checked=True)
-    if carrier := access.carrier:
+    database = access.database
+    is_alone = tx is None and not database.current_transaction()
+    if is_alone and (carrier := access.carrier):
         if not (id := carrier.publish(name, draft)):
-            id = in_transaction(access, None, write, checked=True)
+            id = in_transaction(
+                access, None, partial(_write_one, access, name, draft), checked=True
+            )
             carrier.committed()
         return id
-    if (tx := access.ambient()) is not None:
-        return in_transaction(access, tx, write, checked=True)
+    if not is_alone or (tx := access.ambient()) is not None:
+        return in_transaction(access, tx, partial(_write_one, access, name, draft), checked=True)
     if not database.single_writer:  # PostgreSQL itself shares a sync among those who commit.
-        return _alone(access, write, checked=True)
+        return _alone(access, partial(_write_one, access, name, draft), checked=True)
     if shared.busy and (id := shared.send(name, draft)):
         return id
+    connection = database.acquire()
     try:
         shared.busy = True
-        return _alone(access, write, checked=True)
+        return _write_one(access, name, draft, connection)
     finally:
         shared.busy = shared.writing
+        database.release(connection)
 
 
 def send_many(access: Access, name: str, drafts: Spool, tx: Any) -> tuple[int, int]:

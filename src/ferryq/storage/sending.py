@@ -3,11 +3,11 @@
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from importlib import import_module
-from itertools import repeat
-from operator import attrgetter
+from itertools import compress, repeat
 from typing import Any, Protocol, cast
 
-from ferryq.model.rows import Draft
+from ferryq.model.ids import MessageId
+from ferryq.model.rows import Draft, derived_id
 from ferryq.storage import routing
 from ferryq.storage.connection import Connection
 from ferryq.storage.database import Database
@@ -15,9 +15,7 @@ from ferryq.storage.declarations import Declarations
 from ferryq.storage.notifications import Notification
 from ferryq.storage.send_plan import DEAD, READY, Columns, Outcome, Plan, state_of
 
-STORED = ("kind", "extras", "id", "tenant")
-_options = attrgetter(*STORED, "delay", "at", "ttl")
-NO_OPTIONS = _options(Draft(b""))
+OPTIONAL = ("id", "kind", "extras", "tenant", "expires_at", "state")
 
 
 class Writer(Protocol):
@@ -36,11 +34,12 @@ class Writer(Protocol):
     def insert(
         self,
         connection: Connection,
-        values: dict[str, Any],
+        columns: tuple[str, ...],
+        values: list[Any],
         revision: int,
         notification: Notification,
-    ) -> str | None:
-        """Store one row, checked, and give its id."""
+    ) -> int | None:
+        """Store one row, checked, and give its key, or 0 on a connection that is pipelining."""
 
     def write(
         self, connection: Connection, plan: Plan, *, checked: bool, counted: bool = False
@@ -57,29 +56,29 @@ def writer(dialect: str) -> Writer:
 
 def insert_plain(
     connection: Connection, declarations: Declarations, queue: str, draft: Draft
-) -> str | None:
+) -> MessageId | None:
     """Store a draft that is one row and no more, and give its id. None means it needs a plan."""
     may_repeat = draft.id and not draft.id_is_new
     is_listed = draft.order_key or draft.parts or draft.group or draft.after_group
     if may_repeat or is_listed or declarations[queue].is_topic:
         return None
-    database, state = connection.database, READY
+    database, id, state = connection.database, draft.id, READY
     now, priority = database.now(), routing.priority_of(declarations, queue, draft)
-    values = {
-        "queue": queue,
-        "priority": priority,
-        "sent_at": now,
-        "ready_at": now,
-        "body": draft.body,
-    }
-    if (options := _options(draft)) != NO_OPTIONS:
-        values |= {name: it for name, it in zip(STORED, options, strict=False) if it is not None}
-        if draft.ttl is not None:
-            values["expires_at"] = now + draft.ttl
-        if state := state_of(draft, now):
-            values |= {"state": state, "ready_at": draft.ready_at(now)}
-    notification = announcement(queue, priority, state)
-    return writer(database.dialect).insert(connection, values, declarations.revision, notification)
+    if not id and connection.pipelining:  # The row's key comes too late to derive an id from.
+        id = next(routing.new_ids())
+    columns: tuple[str, ...] = ("body", "queue", "priority", "sent_at", "ready_at")
+    values = [draft.body, queue, priority, now, now]
+    is_timed = draft.delay or draft.at or draft.ttl is not None
+    if id or is_timed or draft.kind or draft.extras or draft.tenant:
+        state, values[-1] = state_of(draft, now), draft.ready_at(now)
+        expires_at = None if draft.ttl is None else now + draft.ttl
+        optional = id, draft.kind, draft.extras, draft.tenant, expires_at, state
+        columns += tuple(compress(OPTIONAL, optional))
+        values += filter(None, optional)
+    seq = writer(database.dialect).insert(
+        connection, columns, values, declarations.revision, announcement(queue, priority, state)
+    )
+    return None if seq is None else MessageId(id or derived_id(now, seq))
 
 
 def write(

@@ -4,6 +4,7 @@ Under a worker, places are reserved so that handlers cannot starve its heartbeat
 """
 
 import threading
+from collections.abc import Callable
 from enum import IntEnum
 from time import monotonic
 from weakref import WeakSet
@@ -67,8 +68,8 @@ class Admission:
             )
         self.workers.add(worker)
 
-    def take(self, use: Use) -> Place:
-        """Wait for a place."""
+    def take(self, use: Use, reclaim: Callable[[], None]) -> Place:
+        """Wait for a place, after calling `reclaim` to free any that is merely being kept."""
         place = Place(use)
         with self._lock:
             if not self._waiting and self._fits(place):
@@ -78,6 +79,7 @@ class Admission:
             self._admit()
         deadline = place.since + (0 if use is NESTED else TIMEOUT)
         try:
+            reclaim()
             while not granted.wait(min(STALL / 4, deadline - monotonic())):
                 with self._lock:
                     self._admit()
@@ -114,6 +116,10 @@ class Admission:
     def holds(self, place: Place) -> bool:
         """Tell whether a place was given out in this process, and has not come back."""
         return place in self._held
+
+    def is_contended(self) -> bool:
+        """Tell whether somebody waits for a place, or a worker may soon need one."""
+        return bool(self._waiting or self.workers)
 
     def in_use(self) -> int:
         """Count the places that are held."""

@@ -4,13 +4,14 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import psycopg
+from psycopg_pool import ConnectionPool
 
 from ferryq.errors import ConfigError, StorageError, Unavailable
 from ferryq.storage import migrations
@@ -26,7 +27,7 @@ from ferryq.storage.postgres.foreign import ForeignConnection, ForeignDriver
 from ferryq.storage.postgres.notifier import Merger, NotifyListener
 from ferryq.storage.postgres.pool import DriverPool, PooledDriver
 from ferryq.storage.postgres.pooled import PooledConnection
-from ferryq.storage.postgres.sending_connection import SendingConnection
+from ferryq.storage.postgres.sending_connection import KeptConnection, SendingConnection
 from ferryq.storage.postgres.session import ServerSession
 
 Pooled = TypeVar("Pooled", bound=PooledConnection)
@@ -50,6 +51,7 @@ class PostgresDatabase(PooledDatabase):
         super().__init__(url, label, options)
         self.admission = Admission(options.max_connections, label)
         self._pool = DriverPool(self._parameters, options.max_connections)
+        self._kept = KeptConnection()
         self.schema = self.channel = ""
         self.merger = Merger()
         self._codec = "utf-8"
@@ -66,6 +68,7 @@ class PostgresDatabase(PooledDatabase):
         twin = PostgresDatabase(self.location, self.options)
         twin.admission, twin._pool = self.admission, self._pool
         self.admission.add_worker(twin)
+        self._kept.put_back()
         if len(self.admission.workers) == 1:
             self._pool.close()  # It opens again with a worker's sizes.
         return twin
@@ -89,7 +92,8 @@ class PostgresDatabase(PooledDatabase):
 
     def acquire_for_send(self) -> SendingConnection:
         """Take a connection without reading an old clock again, as the send will check that."""
-        return self._made_ready(SendingConnection(self, self._own_use()), reads_clock=False)
+        connection = self._kept.take() or SendingConnection(self, self._own_use())
+        return self._made_ready(connection, reads_clock=False)
 
     def _own_use(self) -> Use:
         return Use.WORKER if self in self.admission.workers else Use.STATEMENT
@@ -127,7 +131,8 @@ class PostgresDatabase(PooledDatabase):
         return connection
 
     def check_out(self, use: Use) -> tuple[Place, ServerSession]:
-        place = self.admission.take(use)
+        self._kept.put_back()
+        place = self.admission.take(use, self._kept.put_back)
         try:
             return place, self._wait_for_session()
         except BaseException:
@@ -144,6 +149,9 @@ class PostgresDatabase(PooledDatabase):
                 self.admission.give_back(place)
 
     def release(self, connection: Connection) -> None:
+        if type(connection) is SendingConnection and connection.session.is_reusable():
+            self._kept.keep(connection)
+            return
         assert isinstance(connection, PooledConnection)
         try:
             if connection.in_transaction:
@@ -159,14 +167,17 @@ class PostgresDatabase(PooledDatabase):
     def close(self) -> None:
         self.admission.workers.discard(self)
         self._pool.close()
+        self._kept.put_back()
 
     def before_fork(self) -> None:
+        self._kept.put_back()
         if not self.admission.in_use() and not self.admission.workers:
             self._pool.close()  # so that a sender forks with no thread of Ferryq's
 
     def forked(self) -> None:
         self.admission.forget()
         self._pool.forget()
+        self._kept = KeptConnection()
         self._schema_lock = threading.RLock()
 
     # Connecting
@@ -193,25 +204,26 @@ class PostgresDatabase(PooledDatabase):
         session: ServerSession | None = None
         try:
             if not driver.has_hung_up():
-                session = driver.session or self._start_session(
-                    driver, partial(pool.putconn, driver)
-                )
+                session = driver.session or self._start_session(driver, pool)
         finally:
             if not session:
                 driver.close()
                 pool.putconn(driver)
         return session
 
-    def _start_session(self, driver: PooledDriver, put_back: Callable[[], None]) -> ServerSession:
+    def _start_session(
+        self, driver: PooledDriver, pool: ConnectionPool[PooledDriver]
+    ) -> ServerSession:
         self._check_not_barred()
         if (version := driver.info.server_version // 10_000) < OLDEST_SERVER:
             raise StorageError(
                 f"{self.label} is of version {version}; upgrade it to {OLDEST_SERVER} or later"
             )
         try:
-            driver.session = session = ServerSession(driver, put_back)
+            driver.session = session = ServerSession(driver, partial(pool.putconn, driver))
         except psycopg.Error as error:
             raise errors.explain(error, self.label, lost=driver.closed) from error
+        driver.pool = pool
         driver.is_lost = partial(_is_lost, session, self._parameters, weakref.ref(self._pool))
         self.clock.is_known = False  # as it may be another server's clock now
         return session

@@ -29,9 +29,8 @@ TYPES = {
 
 
 @lru_cache(maxsize=64)
-def insert_sql(schema: str, template: str, names: tuple[str, ...]) -> str:
-    """Fill in a named insert with the columns among these parameters."""
-    columns = [name for name in names if name not in ("revision", "channel", "payload")]
+def insert_sql(schema: str, template: str, columns: tuple[str, ...]) -> str:
+    """Fill in a named insert with these columns."""
     sql = query("postgres", schema.replace("%", "%%"), template)
     values = ", ".join(f"%({column})s" for column in columns)
     return sql.replace("<columns>", ", ".join(columns)).replace("<values>", values)
@@ -46,9 +45,9 @@ class Messages:
     def insert_one(
         self, values: dict[str, Any], revision: int | None, notification: Notification
     ) -> int | None:
-        values |= {"revision": revision, "channel": "", "payload": ""}
         sql = insert_sql(self.connection.database.schema, "sending.insert", tuple(values))
-        inserted = self.connection.execute(sql, values, hot=True).rows
+        params = values | {"revision": revision, "channel": "", "payload": ""}
+        inserted = self.connection.execute(sql, params, hot=True).rows
         self.connection.notifications.add(notification)
         return int(inserted[0][0]) if inserted else None
 

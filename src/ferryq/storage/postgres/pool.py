@@ -39,6 +39,8 @@ class PooledDriver(Driver):
     """A connection that reports how its opening went."""
 
     session: Any = None
+    pool: "ConnectionPool[PooledDriver]"
+    """The pool that it belongs to, once it has a session."""
 
     @classmethod
     def connect(cls, conninfo: str = "", *, attempts: Attempts, **options: Any) -> Self:  # type: ignore[override]
@@ -53,10 +55,11 @@ class PooledDriver(Driver):
 
     def has_hung_up(self) -> bool:
         """Tell whether the server has spoken while idle, which it does only to say goodbye."""
-        return bool(self._incoming.select(0))
+        return bool(self.incoming.select(0))
 
     @cached_property
-    def _incoming(self) -> selectors.BaseSelector:
+    def incoming(self) -> selectors.BaseSelector:
+        """A selector that waits for the server to speak."""
         selector = selectors.PollSelector()
         selector.register(self.fileno(), selectors.EVENT_READ)
         return selector

@@ -13,8 +13,6 @@ from msgspec import json
 
 from ferryq.errors import Unavailable
 from ferryq.model.limits import MIB
-from ferryq.model.rows import derived_id
-from ferryq.storage import routing
 from ferryq.storage.connection import Connection, atomically
 from ferryq.storage.notifications import Notification
 from ferryq.storage.postgres.connection import PostgresConnection
@@ -42,29 +40,27 @@ def borrow(database: PostgresDatabase, tx: Any) -> AbstractContextManager[Connec
 
 def insert(
     connection: PostgresConnection,
-    values: dict[str, Any],
+    columns: tuple[str, ...],
+    values: list[Any],
     revision: int,
     notification: Notification,
-) -> str | None:
-    """Store one row and give its id. None means that the declarations or the clock are old."""
+) -> int | None:
+    """Store one row and give its key. None means that the declarations or the clock are old."""
     database = connection.database
-    values["revision"] = revision
-    if connection.pipelining:
-        # The row's key comes too late for an id to be derived from it.
-        values["id"] = id = values.get("id") or next(routing.new_ids())
-        sql = insert_sql(database.schema, "sending.insert_later", tuple(values))
-        connection.execute(sql, values, hot=True, later=True)
-        connection.notifications.add(notification)
-        return id
-    if database.clock.is_old():
+    if database.clock.is_old() and not connection.pipelining:
         return None
-    values["channel"] = database.channel
-    values["payload"] = "".join(_payloads(connection, (notification,)))
-    if rows := _run(
-        connection, insert_sql(database.schema, "sending.insert", tuple(values)), values
-    ):
-        return values.get("id") or derived_id(values["sent_at"], rows[0][0])
-    return None
+    if type(connection) is SendingConnection and not connection.session.odd_defaults:
+        return connection.insert_alone(columns, values, revision, notification)
+    params = dict(zip(columns, values, strict=True), revision=revision)
+    if connection.pipelining:
+        sql = insert_sql(database.schema, "sending.insert_later", columns)
+        connection.execute(sql, params, hot=True, later=True)
+        connection.notifications.add(notification)
+        return 0
+    params["channel"] = database.channel
+    params["payload"] = "".join(_payloads(connection, (notification,)))
+    rows = _run(connection, insert_sql(database.schema, "sending.insert", columns), params)
+    return int(rows[0][0]) if rows else None
 
 
 def write(

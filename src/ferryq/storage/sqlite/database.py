@@ -64,7 +64,6 @@ class SqliteDatabase(Database):
     # The pool
 
     def acquire(self) -> Connection:
-        self._file.check()
         while True:
             with forking.gate:
                 if not self._pool:
@@ -72,8 +71,14 @@ class SqliteDatabase(Database):
                 connection = self._pool.pop()
                 connection.checkout = forking.Checkout(connection)
             if connection.file is self._file and connection.reusable():
+                try:
+                    self._file.check_with_log(connection.log_id)
+                except BaseException:
+                    self.release(connection)
+                    raise
                 return connection
             self.discard(connection)
+        self._file.check()
         return self._connect()
 
     def release(self, connection: Any) -> None:

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterable
-from time import time
+from time import monotonic, time
 
 from ferryq.errors import StorageError
 from ferryq.storage.notifications import Notification
@@ -13,6 +13,7 @@ from ferryq.storage.sqlite.wal import Checkpointer
 FileId = tuple[int, int]
 FINE_TICK, TICK = 0.05, 2.0
 """The longest step of file times that have fractions of a second, and of those that have none."""
+CHECK_HOLDS = 0.001
 
 
 def file_id(path: str) -> FileId | None:
@@ -27,8 +28,8 @@ def file_id(path: str) -> FileId | None:
 class SqliteFile:
     """A database file, its write-ahead log and its directory, from first use until closing.
 
-    SQLite goes on writing to a deleted file without a word, so the file is checked before every
-    use, and the log after every commit.
+    SQLite goes on writing to a deleted file without a word, so the file and its log are checked
+    before every use. They are checked again after a commit, unless that came at once.
     """
 
     def __init__(self, path: str, *, creates: bool) -> None:
@@ -41,32 +42,35 @@ class SqliteFile:
         self._checkpointer = Checkpointer(path)
         self._lost = False
         self._folder = os.path.dirname(path)
-        self._log_seen: object = None
+        self._folder_seen: object = None
+        self._checked_until = 0.0
 
     def check(self) -> None:
         """Raise StorageError if the path no longer leads to this file."""
+        self._checked_until = 0.0
         if self._lost or (self.id and self.id != file_id(self.path)):
             raise StorageError(
                 f"{self.path} or its -wal file was deleted or replaced while this process was "
                 "using it, so nothing more can be stored; restart the process"
             )
 
-    def _check_log(self, log_id: FileId) -> None:
-        """Look at the log only if its folder has changed, as a look slows the log's next sync."""
+    def check_with_log(self, log_id: FileId | None) -> None:
+        """Check the file and its log, if their folder has changed. A look slows the log's sync."""
         try:
             folder = os.stat(self._folder)
         except OSError:
             folder = None
         seen = folder and (log_id, folder.st_ino, folder.st_ctime_ns)
-        if seen and seen == self._log_seen:
-            return
-        looked_at = time()
-        if log_id != file_id(self.log_path):
-            self._lost = True
+        if not seen or seen != self._folder_seen:
+            looked_at, self._folder_seen = time(), None
+            if log_id and log_id != file_id(self.log_path):
+                self._lost = True
             self.check()
-        # Another change in the same tick of the file system's clock would leave no trace.
-        if folder and looked_at - folder.st_ctime > (FINE_TICK if folder.st_ctime % 1 else TICK):
-            self._log_seen = seen
+            # Another change in the same tick of the file system's clock would leave no trace.
+            tick = FINE_TICK if folder and folder.st_ctime % 1 else TICK
+            if folder and looked_at - folder.st_ctime > tick:
+                self._folder_seen = seen
+        self._checked_until = monotonic() + CHECK_HOLDS
 
     def after_commit(
         self,
@@ -77,8 +81,10 @@ class SqliteFile:
         by_worker: bool,
     ) -> None:
         """Check that a commit went to the real log, and then tell the listeners."""
-        if log_id:
-            self._check_log(log_id)
+        now = monotonic()
+        if log_id and now > self._checked_until:
+            self.check_with_log(log_id)
         if notifications:
             self.directory.notifier.notify(notifications)
-        self._checkpointer.after_commit(driver, by_worker=by_worker)
+        if now > self._checkpointer.due_at:
+            self._checkpointer.look(driver, by_worker=by_worker)

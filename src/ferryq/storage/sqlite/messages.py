@@ -19,7 +19,8 @@ from ferryq.storage.sqlite.connection import SqliteConnection
 
 
 @lru_cache(maxsize=256)
-def _insert(columns: tuple[str, ...]) -> str:
+def insert_sql(columns: tuple[str, ...]) -> str:
+    """Give an insert that is bound to these columns, and then to a revision or None."""
     sql = query("sqlite", "main", "messages.insert").replace("<columns>", ", ".join(columns))
     return sql.replace("<values>", ", ".join("?" * len(columns)))
 
@@ -46,13 +47,8 @@ class Messages:
     def insert_one(
         self, values: dict[str, Any], revision: int | None, notification: Notification
     ) -> int | None:
-        values["body"] = bytearray(values["body"])  # which binds sooner than bytes
-        sql, params = _insert(tuple(values)), [*values.values(), revision]
-        if self.connection.in_transaction:
-            cursor = self.connection.execute(sql, params)
-            self.connection.notifications.add(notification)
-        else:
-            cursor = self.connection.write_alone(sql, params, notification)
+        cursor = self.connection.execute(insert_sql(tuple(values)), [*values.values(), revision])
+        self.connection.notifications.add(notification)
         return cursor.lastrowid if cursor.rowcount else None
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec import json
 
-from ferryq.model.rows import derived_id
 from ferryq.storage import debouncing, duplicates, groups, order_keys, replies, send_plan, sessions
 from ferryq.storage.connection import Connection, atomically
 from ferryq.storage.database import Database
@@ -26,6 +25,8 @@ from ferryq.storage.send_plan import (
     reply_to,
 )
 from ferryq.storage.sending import announcements
+from ferryq.storage.sqlite.connection import SqliteConnection
+from ferryq.storage.sqlite.messages import insert_sql
 
 
 def acquire(database: Database) -> Connection:
@@ -39,11 +40,21 @@ def borrow(database: Database, tx: Any) -> AbstractContextManager[Connection]:
 
 
 def insert(
-    connection: Connection, values: dict[str, Any], revision: int, notification: Notification
-) -> str | None:
-    """Store one row and give its id, unless the declarations have left `revision`."""
-    seq = message_table(connection).insert_one(values, revision, notification)
-    return None if seq is None else values.get("id") or derived_id(values["sent_at"], seq)
+    connection: SqliteConnection,
+    columns: tuple[str, ...],
+    values: list[Any],
+    revision: int | None,
+    notification: Notification,
+) -> int | None:
+    """Store a row, whose body comes first, unless the declarations have left `revision`."""
+    values[0] = bytearray(values[0])  # which binds sooner than bytes
+    values.append(revision)
+    if connection.in_transaction:
+        cursor = connection.execute(insert_sql(columns), values)
+        connection.notifications.add(notification)
+    else:
+        cursor = connection.write_alone(insert_sql(columns), values, notification)
+    return cursor.lastrowid if cursor.rowcount else None
 
 
 def write(
@@ -66,7 +77,8 @@ def _write(connection: Connection, plan: Plan) -> Outcome:
     if unused:
         for token in {reply_to(copy.draft) for copy in fresh if copy.given_id}:
             replies.forget(connection, token)
-    _refuse(connection, plan.dropped_requests)
+    if plan.dropped_requests:
+        _refuse(connection, plan.dropped_requests)
     rows = [copy for copy in fresh if not copy.outbound]
     if len(rows) < len(fresh):
         _put_in_outbox(connection, plan.now, fresh)
@@ -74,8 +86,7 @@ def _write(connection: Connection, plan: Plan) -> Outcome:
         return Outcome(plan, fresh)
     columns = plan.columns(rows)
     seqs = _insert(connection, plan.now, columns)
-    if columns.keys() & {"order_key", "extras", "parts"}:
-        _follow_up(connection, rows, columns)
+    _follow_up(connection, rows, columns)
     return Outcome(plan, fresh, seqs)
 
 
@@ -100,17 +111,18 @@ def _insert(connection: Connection, now: float, columns: Columns) -> list[int]:
 def _follow_up(connection: Connection, copies: list[Copy], columns: Columns) -> None:
     """Enter new rows under their keys, groups and members' ids, and refuse unmatched requests."""
     states = columns.get("state") or [READY] * len(copies)
-    live = [copy.draft for copy, state in zip(copies, states, strict=True) if state != DEAD]
-    dead = [copy.draft for copy, state in zip(copies, states, strict=True) if state == DEAD]
     if "order_key" in columns:
         rows = zip(columns["queue"], columns["order_key"], columns["priority"], strict=True)
         keys = [row for row, state in zip(rows, states, strict=True) if state != DEAD]
         debouncing.replace_waiting(connection, [(queue, key) for queue, key, _ in keys])
         order_keys.touch(connection, keys)
-    groups.sent(connection, live)
-    if dead:
-        groups.sent(connection, dead, dead=True)
-        _refuse(connection, filter(None, map(reply_to, dead)))
+    if "extras" in columns:
+        live = [copy.draft for copy, state in zip(copies, states, strict=True) if state != DEAD]
+        dead = [copy.draft for copy, state in zip(copies, states, strict=True) if state == DEAD]
+        groups.sent(connection, live)
+        if dead:
+            groups.sent(connection, dead, dead=True)
+            _refuse(connection, filter(None, map(reply_to, dead)))
     if "parts" in columns:
         for copy in copies:
             sessions.list_members(connection, copy.queue, copy.draft)

@@ -26,20 +26,20 @@ class Checkpointer:
 
     def __init__(self, database: str) -> None:
         self._database = database
-        self._looked_at = 0.0
+        self.due_at = 0.0
+        """When the next commit should be followed by a look."""
         self._stretch = 1.0
         """How far past its size the log may grow, while readers keep it from being reused."""
 
-    def after_commit(self, connection: sqlite3.Connection, *, by_worker: bool) -> None:
-        """Checkpoint if it is time to, using a connection that has no transaction open."""
-        if (now := monotonic()) - self._looked_at > LOOK_EVERY:
-            self._looked_at = now
-            size = WORKERS_CHECKPOINT_AT if by_worker else CHECKPOINT_AT
-            with suppress(OSError, sqlite3.Error):  # The next commit tries again.
-                if not self._reaches(size):
-                    self._stretch = 1.0
-                elif self._reaches(int(size * self._stretch)):
-                    self._checkpoint(connection)
+    def look(self, connection: sqlite3.Connection, *, by_worker: bool) -> None:
+        """Checkpoint if the log is long, using a connection that has no transaction open."""
+        self.due_at = monotonic() + LOOK_EVERY
+        size = WORKERS_CHECKPOINT_AT if by_worker else CHECKPOINT_AT
+        with suppress(OSError, sqlite3.Error):  # The next look tries again.
+            if not self._reaches(size):
+                self._stretch = 1.0
+            elif self._reaches(int(size * self._stretch)):
+                self._checkpoint(connection)
 
     def _reaches(self, size: int) -> bool:
         """The file is reused from its start, and the frames in use carry its header's salt."""
