@@ -147,6 +147,13 @@ def test_a_send_on_asyncpg_is_one_round_trip(url, proxy, destinations):
     assert asyncio.run(send_each_kind()) == [1, 1, 1]
 
 
+def test_a_new_connection_of_the_callers_costs_one_more_round_trip(url, proxy, destinations):
+    for _ in range(2):
+        with psycopg.connect(proxy.in_front_of(url), autocommit=True) as tx:
+            count = trips(proxy, partial(destinations[0][0].send, 1, tx=tx))
+    assert count == 2
+
+
 def test_a_send_in_a_transaction_is_one_round_trip(app, proxy, destinations):
     with app.transaction() as tx:
         tx.execute("select")

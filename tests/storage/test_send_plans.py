@@ -1,8 +1,11 @@
 """PostgreSQL carries out a plan in SQL and SQLite in Python, and both must store the same."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 import ferryq
+from ferryq.storage import spool
 
 
 def test_a_session_takes_its_kind_and_priority_from_the_messages_that_are_left(app):
@@ -44,3 +47,14 @@ def test_a_job_whose_properties_hold_a_nul_is_replaced(app):
     assert last.result(30) == 1
     with pytest.raises(ferryq.Cancelled, match="replaced"):
         first.result(30)
+
+
+def test_a_chunk_that_is_refused_undoes_the_chunks_before_it(app, monkeypatch):
+    orders = app.queue("orders")
+    monkeypatch.setattr(spool, "CHUNK_DRAFTS", 2)
+    too_late = ferryq.Outgoing(2, at=datetime(2900, 1, 1, tzinfo=UTC), ttl=5)
+    with app.transaction():
+        orders.send("kept")
+        with pytest.raises(ferryq.InvalidMessage, match="ttl"):
+            orders.send_many([0, 1, too_late])
+    assert [letter.body for letter in orders.peek()] == ["kept"]

@@ -58,7 +58,9 @@ def send_many(access: Access, name: str, drafts: Spool, tx: Any) -> tuple[int, i
     def write(connection: Connection) -> tuple[int, int]:
         access.catalog.flush(connection)
         total, repeats, declarations = 0, 0, None
-        with indivisibly(connection) if len(drafts) > 1 else nullcontext():
+        # A chunk that Ferryq itself refuses fails no statement, so it takes a savepoint to undo.
+        whole = atomically if access.carrier or drafts.has_fixed_times else indivisibly
+        with whole(connection) if len(drafts) > 1 else nullcontext():
             for chunk in drafts:
                 outcome = _write(access, connection, [(name, chunk)], declarations, counted=True)
                 declarations = outcome.plan.declarations

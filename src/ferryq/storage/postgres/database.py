@@ -57,6 +57,7 @@ class PostgresDatabase(PooledDatabase):
         self._codec = "utf-8"
         self._schema_lock = threading.RLock()
         self.clock = Clock()
+        self._identity: object = None
         self._verified: weakref.WeakSet[object] = weakref.WeakSet()
 
     @property
@@ -225,7 +226,7 @@ class PostgresDatabase(PooledDatabase):
             raise errors.explain(error, self.label, lost=driver.closed) from error
         driver.pool = pool
         driver.is_lost = partial(_is_lost, session, self._parameters, weakref.ref(self._pool))
-        self.clock.is_known = False  # as it may be another server's clock now
+        self.clock.is_known, self._identity = False, None  # as it may be another server now
         return session
 
     def _open(self, parameters: dict[str, Any]) -> drivers.Driver:
@@ -282,13 +283,16 @@ class PostgresDatabase(PooledDatabase):
         connection.notify()
 
     def _check_same_database(self, connection: BorrowedConnection) -> None:
+        if (theirs := connection.execute(IDENTITY, {}).rows) == self._identity:
+            return
         with self.beside(connection) as own:
             assert isinstance(own, PooledConnection)
-            if own.execute(IDENTITY, {}) != connection.execute(IDENTITY, {}):
-                raise ConfigError(
-                    f"tx is connected to another database than the queue's, {self.label}; "
-                    "pass a connection to that one"
-                )
+            self._identity = ours = own.execute(IDENTITY, {}).rows
+        if theirs != ours:
+            raise ConfigError(
+                f"tx is connected to another database than the queue's, {self.label}; "
+                "pass a connection to that one"
+            )
 
     def _check_holds_no_lock(self, connection: BorrowedConnection) -> None:
         """Refuse at once a migration that would wait for the caller's own transaction."""
