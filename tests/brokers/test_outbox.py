@@ -123,7 +123,8 @@ def send_with_no_descriptor_to_spare(database, broker, name):
 
 def test_a_process_that_cannot_connect_blames_no_message(shop, postgres_url, rabbitmq):
     settings = postgres_url, rabbitmq.url, shop.orders.name
-    assert "Too many open files" in processes.call(send_with_no_descriptor_to_spare, *settings)
+    warning = processes.call(send_with_no_descriptor_to_spare, *settings)
+    assert "cannot open a connection to RabbitMQ" in warning
     assert shop.sql("select body from ferryq_outbox") == [(b'"tea"',)]
     assert shop.orders.dead_letters() == []
 
