@@ -14,6 +14,7 @@ from ferryq.integrations import prometheus
 from ferryq.model.claims import Take
 from ferryq.storage.postgres.database import RECONNECT_FOR
 from ferryq.storage.source import Outcomes
+from ferryq.storage.spool import CHUNK_DRAFTS
 from tests.chaos import harness
 from tests.chaos.ledger import Settings, must_fail
 from tests.faults.scene import SHORT_LEASE, record
@@ -107,11 +108,11 @@ def test_a_worker_that_gets_no_answer_applies_each_message_once(proxied, proxy, 
 
 
 @delivered_or_not
-@pytest.mark.parametrize("many", [0, 2, 200], ids=["send", "a few", "send_many"])
+@pytest.mark.parametrize("many", [0, 2, CHUNK_DRAFTS + 1], ids=["send", "a few", "send_many"])
 def test_a_send_that_gets_no_answer_says_so_and_is_not_repeated(proxied, proxy, many, delivered):
     queue = proxied.queue
     queue.stats()
-    proxy.cut_at(COMMIT_OF_SENDS if many > 100 else b"payment", delivered=delivered)
+    proxy.cut_at(COMMIT_OF_SENDS if many > CHUNK_DRAFTS else b"payment", delivered=delivered)
 
     with pytest.raises(ferryq.CommitUnknown, match="give messages an id"):
         queue.send_many(["payment"] * many) if many else queue.send("payment")

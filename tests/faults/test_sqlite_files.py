@@ -94,7 +94,7 @@ def test_looking_leaves_no_trace(database, sql, tmp_path, exists):
         sql("create table sales (item)")
     before = contents(tmp_path)
     with pytest.raises(ferryq.StorageError, match="`ferryq migrate`"):
-        open_app(database).queue("orders").stats()
+        open_app(ferryq.App(database)).queue("orders").stats()
     assert contents(tmp_path) == before
 
 
@@ -104,7 +104,7 @@ def test_looking_at_a_backup_leaves_it_as_it_is(database, sql, tmp_path):
     sql("pragma journal_mode = delete")
     shutil.rmtree(f"{database}-ferryq")
     before = contents(tmp_path)
-    with closing(open_app(database)) as app:
+    with closing(open_app(ferryq.App(database))) as app:
         assert app.queue("orders").stats().ready == 1
     assert contents(tmp_path) == before
 
