@@ -12,7 +12,7 @@ from ferryq.model.letters import Death
 from ferryq.model.places import Limits, Seating
 from ferryq.model.rate import Rate
 from ferryq.model.rows import Failure
-from ferryq.storage import counting, editing, maintenance, order_keys, settlement
+from ferryq.storage import cancelling, counting, editing, maintenance, order_keys, settlement
 from ferryq.storage.connection import CurrentTransaction, atomically, innermost
 from ferryq.storage.dead_letters import DeadLetters
 from ferryq.storage.limits import Limiter
@@ -91,6 +91,20 @@ def test_a_claim_and_its_settlement_read_only_their_own_rows(app, sql, source, s
     if statistics == "fresh":
         sql("analyze")
     assert 0 < effort(source, partial(one_cycle, source)) < BACKLOG / 10
+
+
+def test_a_settlement_reads_none_of_the_other_claimed_rows(app, sql, source):
+    app.queue("orders").send_many(range(BACKLOG))
+    sql("analyze")  # while nothing is claimed
+    held = source.claim("orders", [Take(0, "", 0, 5000)], None, 5000, 10**6, durable=True)
+
+    def settle(connection):
+        with source.coordinator.transaction():
+            settlement.acknowledge(connection, "orders", held[:4])
+            settlement.release(connection, "orders", held[4:7])
+            cancelling.finish(connection, "orders", held[7:9])
+
+    assert 0 < effort(source, settle) < len(held) / 10
 
 
 @pytest.mark.parametrize("statistics", ["of an empty table", "fresh"])

@@ -140,8 +140,8 @@ declare
     deleted integer;
 begin
     set local role to default; -- a handler may have taken another, for row-level security
-    -- Adding zero keeps the planner on the primary key.
-    delete from ferryq_messages where seq = any(seqs) and claim + 0 = any(claims);
+    -- Without coalesce, the planner may read every claimed row through that partial index.
+    delete from ferryq_messages where seq = any(seqs) and coalesce(claim, 0) = any(claims);
     get diagnostics deleted = row_count;
     return deleted;
 end $$;

@@ -67,5 +67,5 @@ for update skip locked
 update {schema}.ferryq_messages set state = {running}, claim = %(claim)s
 where seq = any(%(seqs)s) and state + 0 = {blocked}
     and exists (select 1 from {schema}.ferryq_messages
-        where seq = %(head)s and claim + 0 = %(claim)s)
+        where seq = %(head)s and coalesce(claim, 0) = %(claim)s)
 returning {columns}

@@ -1,12 +1,13 @@
--- How a claim ends. Every statement checks that the claim is still held. Where that check adds
--- zero, it is to keep the planner on the primary key.
+-- How a claim ends. Every statement checks that the claim is still held. That check uses
+-- coalesce to keep the planner on the primary key. Anything that proves the claim to be not null
+-- invites it to read all claimed rows through their partial index, which statistics show as empty.
 --
 -- "suspicion" counts the deaths of a worker that had the message in hand. It is negative while a
 -- death would be this message's doing.
 
 -- name: save
 update {schema}.ferryq_messages set extras = %(extras)s, suspicion = %(crashes)s
-where seq = %(seq)s and claim + 0 = %(claim)s
+where seq = %(seq)s and coalesce(claim, 0) = %(claim)s
 
 -- name: claims
 -- An unclaimed message, such as one that has expired, counts as held under claim 0.
@@ -25,13 +26,13 @@ update {schema}.ferryq_messages set
     state = case when order_key is null then {ready} else {blocked} end,
     claim = null, suspicion = abs(suspicion)
 where seq = any(%(seqs)s)
-    and claim + 0 = any(%(claims)s)
+    and coalesce(claim, 0) = any(%(claims)s)
 
 -- name: restart_ttl
 update {schema}.ferryq_messages
 set expires_at = greatest(expires_at, %(now)s + expires_at - sent_at)
 where seq = any(%(seqs)s)
-    and claim + 0 = any(%(claims)s)
+    and coalesce(claim, 0) = any(%(claims)s)
 
 -- name: release_claims
 update {schema}.ferryq_messages set

@@ -21,4 +21,4 @@ select id, expires_at from {schema}.ferryq_workers where id <> %(id)s and expire
 -- name: still_held
 -- Adding zero keeps the planner on the primary key.
 select queue, {columns} from {schema}.ferryq_messages
-where seq = %(seq)s and claim + 0 = %(claim)s
+where seq = %(seq)s and coalesce(claim, 0) = %(claim)s
