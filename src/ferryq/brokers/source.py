@@ -35,7 +35,6 @@ from ferryq.storage.declarations import Catalog, Declarations
 from ferryq.storage.maintenance import HeartbeatAnswer
 from ferryq.storage.notifications import Listener, Notification
 from ferryq.storage.source import Interest, Outcomes
-from ferryq.storage.transaction import Transaction
 from ferryq.storage.wake_pipe import WakePipe
 
 
@@ -56,7 +55,7 @@ class BrokerSource:
         self._parked_priorities: dict[str, set[int]] = {}
         self._checkpointed: dict[int, Row] = {}
         """The database's copies of running deliveries that have saved their progress."""
-        self._receipted: WeakKeyDictionary[Transaction, set[str]] = WeakKeyDictionary()
+        self._receipted: WeakKeyDictionary[Connection, set[str]] = WeakKeyDictionary()
         """The receipts that each open batch has inserted."""
         self._settling = threading.Lock()
         """A timeout must not settle a message while its checkpoint is parking it."""
@@ -222,29 +221,31 @@ class BrokerSource:
 
     # Settling
 
-    def unhandled(self, transaction: Transaction, queue: str, rows: list[Row]) -> list[Row]:
+    def unhandled(
+        self, transaction: Connection, queue: str, rows: list[Row], *, pipelined: bool
+    ) -> list[Row]:
         window, held = self._declarations[queue].receipt_window, self._held(queue, rows)
         all_look_new = all(each.looks_new for each in held)
         for each in held:
             each.looks_new = False  # If a racing worker fails this batch, its replay waits to know.
-        if held and all_look_new and transaction.pipelined:
+        if held and all_look_new and pipelined:
             fresh = {each.row.token for each in held}
-            receipts.insert_later(transaction.connection, queue, fresh, window)
+            receipts.insert_later(transaction, queue, fresh, window)
         else:
-            fresh = receipts.insert(transaction.connection, queue, [it.row for it in held], window)
+            fresh = receipts.insert(transaction, queue, [it.row for it in held], window)
         self._receipted[transaction] = fresh
         return [row for row in rows if not isinstance(row, DeliveredRow) or row.token in fresh]
 
     def record(
-        self, transaction: Transaction, queue: str, rows: list[Row], answers: list[Reply]
+        self, transaction: Connection, queue: str, rows: list[Row], answers: list[Reply]
     ) -> None:
         reached = [each.row.token for each in self._held(queue, rows)]
         if unreached := self._receipted[transaction].difference(reached):
-            receipts.withdraw(transaction.connection, queue, unreached)
+            receipts.withdraw(transaction, queue, unreached)
         if stored := [row for row in rows if not isinstance(row, DeliveredRow)]:
             self._parked.record(transaction, queue, stored, answers)
         else:
-            replies.store(transaction.connection, answers)
+            replies.store(transaction, answers)
 
     def _held(self, queue: str, rows: list[Row]) -> list[Held]:
         receiver = self._receivers.get(queue)

@@ -13,7 +13,7 @@ from ferryq import insight
 from ferryq.app import App
 from ferryq.brokers.errors import BrokerError
 from ferryq.errors import ConfigError, StorageError, needing_extra
-from ferryq.monitoring.deadline import check_health, read_within
+from ferryq.monitoring.deadline import Locked, check_health, read_within
 
 with needing_extra("prometheus"):
     from prometheus_client import generate_latest
@@ -95,6 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._reply(HTTPStatus.NOT_FOUND, b"try /metrics, /backlog or /healthz\n")
         except ConfigError as error:
             self._reply(HTTPStatus.BAD_REQUEST, f"{error}\n".encode())
+        except Locked:
+            self._reply(HTTPStatus.SERVICE_UNAVAILABLE, b"the database is locked\n")
         except StorageError as error:
             failed = "broker" if isinstance(error, BrokerError) else "database"
             self._reply(HTTPStatus.SERVICE_UNAVAILABLE, f"the {failed} cannot be read\n".encode())

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from math import inf
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
-from ferryq.model.settings import ISOLATIONS
+from ferryq.model.settings import ISOLATIONS, TRANSACTED_TIMEOUT, HandlerSettings
 from ferryq.policy.sizing import FIRST_SIZE, AutoSize, Width
 
 T = TypeVar("T")
@@ -51,16 +51,10 @@ class Abort(Enum):
 REPEAT_LIMITS = {Abort.OUTAGE: 5, Abort.ALLEGED_CONFLICT: 50}
 
 
-@dataclass(frozen=True)
-class Rules:
-    """The options of transacted handlers that govern their batches."""
+class Rules(HandlerSettings, frozen=True):
+    """The options of transacted handlers, which govern their batches and always have a timeout."""
 
-    batch: int | Literal["auto"] = 100
-    timeout: float = 60.0
-    concurrent: bool = False
-    isolation: str | None = None
-    on_abort: str = "singles"
-    pipeline: bool = True
+    timeout: float = TRANSACTED_TIMEOUT
 
     @classmethod
     def strictest(cls, handlers: Iterable["Rules"]) -> "Rules":

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from ferryq.errors import ConfigError
 from ferryq.message import Message
@@ -14,7 +14,6 @@ from ferryq.model.settings import (
     HANDLER,
     LIST_HANDLER,
     PLAIN_HANDLER,
-    TRANSACTED_TIMEOUT,
     HandlerSettings,
     ListSettings,
     Options,
@@ -68,8 +67,7 @@ class Registration:
         settings, is_async = HandlerSettings.of(options), annotations.is_async(function)
         decode, rules = bodies.decoder(self._body_type(queues_body)), None
         if "tx" in PARAMETERS[form]:
-            timeout = settings.timeout or TRANSACTED_TIMEOUT
-            rules = Rules(**asdict(replace(settings, timeout=timeout)))
+            rules = Rules(**{name: it for name, it in asdict(settings).items() if it is not None})
             if adapter := _adapter(self._tx_type(), is_async):
                 function = (_adapted_async if is_async else _adapted)(function, adapter)
         return Handler(

@@ -1,4 +1,4 @@
-"""Where messages are kept. `protocols` has all that the rest of Ferryq asks of storage."""
+"""Where messages are kept. The rest of Ferryq sees `Store`, `Source` and `Transaction`."""
 
 import os
 import re

@@ -3,16 +3,18 @@
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from ferryq.errors import ConfigError
+from ferryq.model.rows import Row
 from ferryq.storage.connection import Connection, CurrentTransaction, atomically, innermost
 from ferryq.storage.notifications import Listener, Notification
 from ferryq.storage.options import OWN, ConnectionOptions, TransactionOptions
+from ferryq.storage.transaction import Transaction
 
 
 @dataclass
@@ -122,6 +124,22 @@ class Database(ABC):
     @abstractmethod
     def discard(self, connection: Connection) -> None:
         """Give a connection back to be closed."""
+
+    def acquire_for_batch(self, rows: Sequence[Row]) -> Transaction:
+        """Take the connection on which a batch of these rows has its transaction."""
+        connection = self.acquire()
+        connection.batch = rows
+        return connection
+
+    def release_after_batch(self, connection: Any) -> list[Callable[[bool], object]]:
+        """Give it back. Return the callbacks that wait to be told whether the batch committed."""
+        callbacks: list[Callable[[bool], object]] = connection.callbacks
+        connection.callbacks, connection.batch = [], ()
+        if connection.abandoned:
+            self.discard(connection)
+        else:
+            self.release(connection)
+        return callbacks
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:

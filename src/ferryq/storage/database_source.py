@@ -21,7 +21,6 @@ from ferryq.storage.notifications import Listener, Notification
 from ferryq.storage.options import WORKERS
 from ferryq.storage.ready_messages import ReadyMessages
 from ferryq.storage.source import Interest, Outcomes
-from ferryq.storage.transaction import Transaction
 
 
 class DatabaseSource:
@@ -96,15 +95,17 @@ class DatabaseSource:
 
     # Settling
 
-    def unhandled(self, transaction: Transaction, queue: str, rows: list[Row]) -> list[Row]:
+    def unhandled(
+        self, transaction: Connection, queue: str, rows: list[Row], *, pipelined: bool
+    ) -> list[Row]:
         return rows
 
     def record(
-        self, transaction: Transaction, queue: str, rows: list[Row], answers: list[Reply]
+        self, transaction: Connection, queue: str, rows: list[Row], answers: list[Reply]
     ) -> None:
-        settlement.acknowledge_all(transaction.connection, queue, rows)
-        self._announce_places(transaction.connection, queue)
-        replies.store(transaction.connection, answers)
+        settlement.acknowledge_all(transaction, queue, rows)
+        self._announce_places(transaction, queue)
+        replies.store(transaction, answers)
 
     def _announce_places(self, connection: Connection, queue: str) -> None:
         if (limits := self.stored.limits.get(queue)) and limits.counts_places:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
+from typing import Any
 
 from ferryq.errors import StorageError
 from ferryq.model.claims import Head, NextClaim, Take
@@ -15,7 +16,6 @@ from ferryq.storage.connection import Connection, Kinds
 from ferryq.storage.coordinator import CLAIMS_PER_WORKER, UNSYNCED, Coordinator
 from ferryq.storage.errors import Busy, Outdated
 from ferryq.storage.messages import message_table
-from ferryq.storage.transaction import Transaction
 
 AGED_TENANTS = 200
 APART = Seating()
@@ -79,7 +79,7 @@ class ReadyMessages:
         return rows
 
     def commit_and_claim(
-        self, transaction: Transaction, queue: str, kinds: Kinds, claim: NextClaim
+        self, transaction: Any, queue: str, kinds: Kinds, claim: NextClaim
     ) -> list[Row] | None:
         """Commit a batch on PostgreSQL, with a claim behind it in the same round trip.
 
@@ -90,7 +90,7 @@ class ReadyMessages:
         with self.new_claim() as token:
             holder = token, self.coordinator.worker, self.coordinator.revision
             request = ClaimRequest(*holder, queue, claim.takes, kinds, claim.limit, claim.room)
-            rows = claims.commit_and_claim(transaction.connection, request)
+            rows = claims.commit_and_claim(transaction, request)
         if rows is None:
             self._doubtful.append(token)
         return rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from ferryq.model.claims import Allowance, Head, Take
 from ferryq.model.rows import Failure, Reply, Row
@@ -12,7 +12,6 @@ from ferryq.storage.database import Database
 from ferryq.storage.maintenance import HeartbeatAnswer
 from ferryq.storage.notifications import Listener
 from ferryq.storage.ready_messages import ReadyMessages
-from ferryq.storage.transaction import Transaction
 
 
 @dataclass(frozen=True)
@@ -79,14 +78,14 @@ class Source(Protocol):
     def save(self, queue: str, row: Row) -> None:
         """Store a claimed row's progress and crash count."""
 
-    # Settling
+    # Settling. The `Transaction` of a batch comes back here as the connection that it is.
 
-    def unhandled(self, transaction: Transaction, queue: str, rows: list[Row]) -> list[Row]:
+    def unhandled(
+        self, transaction: Any, queue: str, rows: list[Row], *, pipelined: bool
+    ) -> list[Row]:
         """In a batch's transaction, before its handlers, give the rows that they must handle."""
 
-    def record(
-        self, transaction: Transaction, queue: str, rows: list[Row], answers: list[Reply]
-    ) -> None:
+    def record(self, transaction: Any, queue: str, rows: list[Row], answers: list[Reply]) -> None:
         """In a batch's transaction, after its handlers, record that the rows have been handled."""
 
     def confirm(self, queue: str, rows: list[Row]) -> None:

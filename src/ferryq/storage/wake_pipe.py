@@ -1,8 +1,6 @@
 """A socket that any thread writes to, so that one which waits for it wakes."""
 
-import selectors
 import socket
-from collections.abc import Iterable
 from contextlib import suppress
 
 
@@ -29,11 +27,3 @@ class WakePipe:
     def close(self) -> None:
         self._writer.close()
         self._reader.close()
-
-
-def wait_readable(descriptors: Iterable[int], timeout: float) -> bool:
-    """Wait until one of the descriptors has something to read, and tell whether one has."""
-    with selectors.PollSelector() as selector:
-        for descriptor in descriptors:
-            selector.register(descriptor, selectors.EVENT_READ)
-        return bool(selector.select(timeout))

@@ -17,7 +17,6 @@ from ferryq.policy.batching import BatchPlan, Closed
 from ferryq.policy.scheduler.slot import Slot
 from ferryq.storage.errors import TransientError
 from ferryq.storage.options import TransactionOptions
-from ferryq.storage.transaction import Transaction
 from ferryq.worker.delivery import Call, Deliveries, rows_of
 from ferryq.worker.failures import Failed, HandlerTimeout, Undeliverable, log, named_by
 from ferryq.worker.handlers import Handler
@@ -96,7 +95,7 @@ class Batch:
 
     def _begin(self) -> None:
         plan, rules = self._plan, self._plan.rules
-        self._transaction = Transaction(self._source.database, self.rows)
+        self._transaction = self._source.database.acquire_for_batch(self.rows)
         self._is_connected = True
         self._transaction.begin(
             TransactionOptions(
@@ -111,7 +110,9 @@ class Batch:
         )
         self.began_at = monotonic()
         # A broker may deliver again what has been handled. Such rows are only settled.
-        wanted = self._source.unhandled(self._transaction, self.queue, self.rows)
+        wanted = self._source.unhandled(
+            self._transaction, self.queue, self.rows, pipelined=plan.pipelined
+        )
         if len(wanted) < len(self.rows):
             self._repeats = {*map(id, self.rows)} - {*map(id, wanted)}
 
@@ -233,9 +234,9 @@ class Batch:
 
     def _commit(self) -> None:
         if not self.handled:
-            self._transaction.roll_back()
+            self._transaction.rollback()
             return
-        notifications = self._transaction.notifications
+        notifications = set(self._transaction.notifications)
         if claim := self._claim_to_carry():
             stored, kinds = self._source.stored, self._deliveries.kinds
             rows = stored.commit_and_claim(self._transaction, self.queue, kinds, claim)
@@ -255,8 +256,9 @@ class Batch:
 
     def _roll_back(self, error: BaseException) -> None:
         if self.decide("slot"):
-            self.transient, call = self._transaction.roll_back(error)
-            if call is not None and self._plan.pipelined:
+            self.transient = self._transaction.blame(error)
+            self._transaction.rollback()
+            if (call := self._transaction.failed_call) is not None and self._plan.pipelined:
                 self.pipeline_failed = True
                 self.sender = self._callers[call] if call < len(self._callers) else None
 
@@ -264,7 +266,7 @@ class Batch:
         """Give back the connection, and tell middleware how the transaction ended."""
         if not self.decide("slot"):
             self._abort_done.wait()
-        for callback in self._transaction.close():
+        for callback in self._source.database.release_after_batch(self._transaction):
             try:
                 Context().run(callback, bool(self.handled) and not self.error)
             except BaseException as error:

@@ -1,5 +1,6 @@
 """What wakes a worker's loop: a notification, another thread, or the time."""
 
+import selectors
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -7,7 +8,7 @@ from math import inf
 from time import monotonic
 
 from ferryq.storage.notifications import Listener, Notification
-from ferryq.storage.wake_pipe import WakePipe, wait_readable
+from ferryq.storage.wake_pipe import WakePipe
 
 LOOK_EVERY = 0.0005
 LONGEST_COURTESY = 0.001
@@ -19,7 +20,10 @@ class Wakeups:
         self.next_look = 0.0
         """When a busy slot should next call `let_loop_run`."""
         self._pipe = WakePipe()
-        self._descriptors = [self._pipe.fileno()]
+        self._descriptors: list[int] = []
+        self._for_loop = self._for_slots = _watching([])
+        """A selector serves one thread at a time."""
+        self._looking = threading.Lock()
         self._own: deque[Notification] = deque()
         self._wake_at = 0.0
         self._is_waiting = False
@@ -42,10 +46,14 @@ class Wakeups:
         Beside a busy handler the loop would get the GIL only after 5 ms, too late for urgent work.
         """
         self.next_look = monotonic() + LOOK_EVERY
-        if wait_readable(self._descriptors, 0) and self._is_waiting:
+        if self._is_waiting and self._has_news():
             with self._handled:
                 self._handled.wait(LONGEST_COURTESY)
             self.next_look = monotonic() + LOOK_EVERY
+
+    def _has_news(self) -> bool:
+        with self._looking:
+            return bool(self._for_slots.select(0))
 
     # For the loop
 
@@ -73,16 +81,27 @@ class Wakeups:
     def wait(self, longest: float) -> None:
         """Sleep until there is news, or until the earliest time that was asked for."""
         timeout = 0 if self._own else min(longest, self._wake_at - monotonic())
+        descriptors = [self._pipe.fileno()]
         if self.listener:
             timeout = min(timeout, self.listener.poll_interval())
-            self._descriptors = [self._pipe.fileno(), *self.listener.filenos()]
+            descriptors += self.listener.filenos()
+        if descriptors != self._descriptors:
+            self._descriptors = descriptors
+            self._for_loop, self._for_slots = _watching(descriptors), _watching(descriptors)
         self._is_waiting = True
-        wait_readable(self._descriptors, timeout)
+        self._for_loop.select(timeout)
         self._pipe.was_woken()
         self._wake_at = inf
 
     def close(self) -> None:
-        self._descriptors = []
+        self._is_waiting = False
         if self.listener:
             self.listener.close()
         self._pipe.close()
+
+
+def _watching(descriptors: list[int]) -> selectors.BaseSelector:
+    selector = selectors.PollSelector()
+    for descriptor in descriptors:
+        selector.register(descriptor, selectors.EVENT_READ)
+    return selector

@@ -9,6 +9,8 @@ from statistics import fmean
 from time import monotonic
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from ferryq.errors import ConfigError
 from ferryq.message import Message
 from ferryq.middleware import Transaction
@@ -114,7 +116,7 @@ class Trials:
     def _plan(self, queue: Queue, setting: Setting, batches: list[_Times]) -> WorkerPlan:
         assert self.handler.rules
         slots = Bounds(setting.concurrency, setting.concurrency)
-        rules = replace(self.handler.rules, batch=setting.batch, concurrent=slots.most > 1)
+        rules = structs.replace(self.handler.rules, batch=setting.batch, concurrent=slots.most > 1)
         transactions, name = Transactions(lambda: queue.app.store), queue.name
         once = replace(self.handler, rules=rules, retries=Retries(1, 0))
         handler = wrapped(once, [_timing(batches)], transactions)
