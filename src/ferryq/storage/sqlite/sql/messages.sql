@@ -69,8 +69,7 @@ where state = {ready} and queue = :queue and priority = :priority and tenant = :
 order by seq limit :limit
 
 -- name: mark_claimed
--- The claim takes the spare column's room, so that the row does not outgrow its page.
-update or fail {schema}.ferryq_messages set state = {running}, claim = :claim, spare = null
+update or fail {schema}.ferryq_messages set state = {running}, claim = :claim
 where seq in (select value from json_each(:seqs))
 
 -- name: acknowledge
