@@ -80,7 +80,9 @@ def _inside(
         if tx is None:
             return around.context(messages, None)
         if is_async and not around.is_async:
-            tx = tx.blocking  # It could not await its statements, which would then never run.
+            # It could not await its statements. Around a handler that is already fitted for the
+            # event loop, as in tuning, the tx is the blocking one.
+            tx = getattr(tx, "blocking", tx)
         transaction = transactions.of(messages[0].batch_id, tx, isinstance(given, list))
         return around.context(messages, transaction)
 
