@@ -46,7 +46,8 @@ class Wakeups:
         Beside a busy handler the loop would get the GIL only after 5 ms, too late for urgent work.
         """
         self.next_look = monotonic() + LOOK_EVERY
-        if self._is_waiting and self._has_news():
+        # The look comes first, since it lends the GIL to a loop that is busy.
+        if self._has_news() and self._is_waiting:
             with self._handled:
                 self._handled.wait(LONGEST_COURTESY)
             self.next_look = monotonic() + LOOK_EVERY
@@ -94,7 +95,7 @@ class Wakeups:
         self._wake_at = inf
 
     def close(self) -> None:
-        self._is_waiting = False
+        self._for_slots = _watching([])
         if self.listener:
             self.listener.close()
         self._pipe.close()
