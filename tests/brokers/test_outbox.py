@@ -89,7 +89,7 @@ def test_a_send_does_not_wait_out_a_memory_alarm(rabbitmq, shop, proxied_app):
         assert shop.rows == 2
     finally:
         rabbitmq.control("set_vm_memory_high_watermark", "0.4")
-    wait_until(lambda: shop.rows < 2)  # The relay that was late goes on.
+    wait_until(lambda: not shop.rows)  # The relay that was late goes on, and takes the second too.
     seen = []
     shop.orders.handler()(lambda message: seen.append(message.body))
     shop.app.drain()

@@ -29,6 +29,7 @@ class SenderRelay:
     """Relays what a sender has committed. That is durable, so a failure only leaves it to workers.
 
     A relay that is late is not called off: it may have published, and must then delete its rows.
+    It takes on the sends that follow, so that they neither wait for it nor for a worker.
     """
 
     def __init__(self, relay: Relay) -> None:
@@ -37,6 +38,9 @@ class SenderRelay:
         self._paused_until = 0.0
         self._finishing = False
         self._late: list[threading.Thread] = []
+        self._handed_over: dict[threading.Thread, int] = {}
+        """How many more messages each relay has been left, for as long as it takes any on."""
+        self._handing_over = threading.Lock()
 
     def expect(self, count: int) -> None:
         """Note that this thread has put messages in the outbox, and has yet to commit them."""
@@ -45,7 +49,7 @@ class SenderRelay:
     def relay_expected(self) -> None:
         """Relay as many messages as this thread has noted. Waits only while that goes quickly."""
         remaining, self._expected.count = self._expected.count, 0
-        if not remaining or monotonic() < self._paused_until or self._still_running():
+        if not remaining or monotonic() < self._paused_until or self._hand_over(remaining):
             return
         progress: SimpleQueue[int] = SimpleQueue()
         thread = threading.Thread(
@@ -78,20 +82,44 @@ class SenderRelay:
                 return
             late.join(0.1)
 
+    def _hand_over(self, count: int) -> bool:
+        """Leave messages to a late relay, and tell whether there was one."""
+        with self._handing_over:
+            for thread in self._still_running():
+                if thread in self._handed_over:
+                    self._handed_over[thread] += count
+                    return True
+        return False
+
+    def _take_over(self) -> int:
+        """Give how many messages this relay has been left. After none, it is left no more."""
+        thread = threading.current_thread()
+        with self._handing_over:
+            if count := self._handed_over.pop(thread):
+                self._handed_over[thread] = 0
+        return count
+
     def _still_running(self) -> list[threading.Thread]:
         return [thread for thread in self._late if thread.is_alive()]
 
     @failing_fast()
     def _run(self, remaining: int, progress: SimpleQueue[int]) -> None:
+        thread = threading.current_thread()
+        self._handed_over[thread] = 0
         try:
-            while remaining > 0 and (count := self._relay.step()):
-                remaining -= count
+            while remaining > 0:
+                count = self._relay.step()
+                remaining = remaining - count if count else 0
                 progress.put(remaining)
-                if self._finishing and threading.current_thread() in self._late:
+                if self._finishing and thread in self._late:
                     break
+                if remaining <= 0:
+                    remaining = self._take_over()
         except Exception as error:
             _warn(error)
             self._paused_until = monotonic() + RELAY_PAUSE
+        with self._handing_over:
+            self._handed_over.pop(thread, None)
         progress.put(0)
 
 
