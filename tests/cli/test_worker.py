@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from subprocess import TimeoutExpired
 from textwrap import dedent
 from urllib.request import urlopen
 
@@ -121,11 +120,10 @@ def test_ctrl_c_lets_a_running_handler_finish(shop, app, processes):
     worker = shop.start("worker", "shop:app", "--grace", "60", *processes)
     wait_until(lambda: running(shop))
     os.killpg(worker.pid, signal.SIGINT)
-    with pytest.raises(TimeoutExpired):
-        worker.wait(0.5)
+    assert any("running handlers have" in line for line in worker.stderr)
     shop.write("gate", "")
-    _, log = worker.communicate(timeout=30)
-    assert worker.returncode == 0
+    assert worker.wait(30) == 0
+    log = worker.stderr.read()
     assert "stopped: 1 handled" in log
     assert "Traceback" not in log
     assert not jobs.stats().by_priority

@@ -131,7 +131,9 @@ def test_a_cancelled_asend_leaves_the_connection_usable(postgres_url):
                 while not holder.execute("select 1 from pg_locks where not granted").fetchall():
                     await asyncio.sleep(0.01)
                 send.cancel()
-                assert not (await asyncio.wait([send], timeout=0.05))[0]
+                for _ in range(10):  # turns of the loop, in which the cancellation arrives
+                    await asyncio.sleep(0)
+                assert not send.done()
             with pytest.raises(asyncio.CancelledError):
                 await send
             await tx.rollback()

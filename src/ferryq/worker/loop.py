@@ -118,6 +118,8 @@ class Loop:
         while not self._services.stopping:
             self._step()
             self._wakeups.wait(LONGEST_SLEEP)
+        if self.slots.running and (grace := min(self._deadlines) - monotonic()) > 0:
+            log.info("stopping; running handlers have %.0f s to finish", grace)
         while monotonic() < (deadline := min(self._deadlines)) + SHUTDOWN_TIMEOUT:
             if monotonic() >= deadline:
                 self.slots.abandon()
