@@ -2,31 +2,18 @@
 
 from contextlib import closing
 
-import psycopg
 import pytest
 
 import ferryq
 from tests.support.databases import execute
-from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 BEHIND_THE_COMMIT = b"commit and chain"
 
 
-@pytest.fixture(params=["postgres_url", "pgbouncer_url"])
-def url(request, postgres_url):
-    execute(postgres_url, "create table things (place serial, n integer)")
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def proxy(url):
-    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
-        yield proxy
-
-
 @pytest.fixture
 def jobs(url, proxy):
+    execute(url, "create table things (place serial, n integer)")
     with closing(ferryq.App(proxy.in_front_of(url))) as app:
         queue = app.queue("jobs", attempts=1)
         queue.send_many(range(60))

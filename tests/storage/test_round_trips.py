@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import partial
-from math import inf
 from uuid import uuid4
 
 import asyncpg
@@ -21,7 +20,8 @@ from sqlalchemy.orm import Session
 import ferryq
 from ferryq.brokers import outbox
 from ferryq.storage import spool
-from ferryq.storage.postgres import clock, sending, sending_connection
+from ferryq.storage.postgres import sending, sending_connection
+from ferryq.storage.postgres.clock import Clock
 from tests.support.servers import LOOPBACK
 
 
@@ -99,14 +99,24 @@ def check_each_is_one_trip(url, proxy, destinations, tx, commit=lambda: None):
         assert waiting(url, queue) - before == sum(added for added, _ in SENDS.values())
 
 
-@pytest.mark.parametrize("clock_holds", [clock.HOLDS, 0], ids=["often", "after a long pause"])
-def test_a_send_alone_is_one_round_trip(url, proxy, destinations, monkeypatch, clock_holds):
-    monkeypatch.setattr(clock, "HOLDS", clock_holds)
+def as_after_long_pauses(app):
+    """Give an app a clock whose last look at the server's is always too old."""
+    database = app.store.database
+    with database.connection() as connection:
+        database.clock = Clock(holds=0)
+        database.clock.read(connection)
+    return database.clock
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+def test_a_send_alone_is_one_round_trip(app, url, proxy, destinations, pauses):
+    if pauses:
+        as_after_long_pauses(app)
     check_each_is_one_trip(url, proxy, destinations, None)
 
 
-def test_a_send_on_the_callers_connection_is_one_round_trip(url, proxy, destinations, monkeypatch):
-    monkeypatch.setattr(clock, "HOLDS", 0)  # It is so even after a long pause.
+def test_a_send_on_the_callers_connection_is_one_round_trip(app, url, proxy, destinations):
+    as_after_long_pauses(app)
     far = proxy.in_front_of(url)
     engine = create_engine(far.replace("postgresql", "postgresql+psycopg", 1))
     with (
@@ -209,45 +219,50 @@ def test_a_request_that_matches_nothing_is_refused_in_one_round_trip(app, proxy,
         job.result(30)
 
 
-def test_a_send_many_takes_one_round_trip_for_each_chunk(app, url, proxy, monkeypatch):
+def test_a_send_many_takes_one_round_trip_for_each_chunk(app, url, proxy):
     mail = app.queue("mail")
     mail.send("which connects")
     assert trips(proxy, lambda: mail.send_many(range(spool.CHUNK_DRAFTS))) == 1
-    monkeypatch.setattr(spool, "CHUNK_DRAFTS", 10)
-    proxy.latency = 0.02  # so that a chunk and the commit behind it are answered together
-    assert trips(proxy, lambda: mail.send_many(range(30))) <= 3
-    assert waiting(url, mail) == 5031
+    proxy.latency = 0.2  # so that a chunk and the commit behind it are answered together
+    assert trips(proxy, lambda: mail.send_many(range(3 * spool.CHUNK_DRAFTS))) <= 3
+    assert waiting(url, mail) == 1 + 4 * spool.CHUNK_DRAFTS
 
 
-def test_a_chunk_that_fails_unawaited_fails_its_send_many(app, url, monkeypatch):
+def test_a_chunk_that_fails_unawaited_fails_its_send_many(app, url):
     mail = app.queue("mail")
     mail.send("kept")
     with psycopg.connect(url) as connection:
         connection.execute("alter table ferryq_messages add check (kind <> 'barred')")
-    monkeypatch.setattr(spool, "CHUNK_DRAFTS", 1)
     for kinds in (["a", "barred", "b"], ["a", "b", "barred"]):
         with pytest.raises(ferryq.StorageError, match="violates check constraint"):
-            mail.send_many(ferryq.Outgoing(1, kind=kind) for kind in kinds)
+            mail.send_many(
+                ferryq.Outgoing(1, kind=kind) for kind in kinds for _ in range(spool.CHUNK_DRAFTS)
+            )
     assert waiting(url, mail) == 1
 
 
-def test_what_a_topic_multiplies_is_divided_among_statements(app, proxy, monkeypatch):
+def test_what_a_topic_multiplies_is_divided_among_statements(app, proxy):
     events = app.topic("events")
-    subscriptions = [events.subscription(name) for name in "abc"]
-    subscriptions[1].send(0, id="1")
-    monkeypatch.setattr(sending, "MOST_MESSAGES", 2)
+    lines = 1000
+    subscriptions = [
+        events.subscription(f"s{n}") for n in range(sending.MOST_MESSAGES // lines + 1)
+    ]
+    subscriptions[-1].send(0, id="seen")
     proxy.round_trips = 0
-    assert events.send_many(with_ids(*"1221")) == (2, 2)
+    with events.session("cart") as cart:
+        for line in range(lines):
+            cart.send(line, id=None if line else "seen")
     assert proxy.round_trips > 2
-    assert [[it.id for it in each.peek()] for each in subscriptions] == [["1", "2"]] * 3
+    assert [subscriptions[n].stats().ready for n in (0, -2, -1)] == [lines] * 3
 
 
 @pytest.mark.parametrize("hours", [-1, 1])
-def test_a_send_finds_out_that_the_servers_clock_has_moved(app, monkeypatch, hours):
+def test_a_send_finds_out_that_the_servers_clock_has_moved(app, hours):
     mail = app.queue("mail")
     mail.send("which reads the clock")
-    monkeypatch.setattr(clock, "HOLDS", -inf)
-    monkeypatch.setattr(clock, "monotonic", lambda: time.monotonic() + 3600 * hours)
+    clock = as_after_long_pauses(app)
+    clock.follow(clock.now() + 3600 * hours, clock.now())
+    assert clock.now() == pytest.approx(time.time() + 3600 * hours, abs=60)
     assert mail.find(mail.send(1)).sent_at.timestamp() == pytest.approx(time.time(), abs=60)
 
 

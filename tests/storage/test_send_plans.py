@@ -49,12 +49,11 @@ def test_a_job_whose_properties_hold_a_nul_is_replaced(app):
         first.result(30)
 
 
-def test_a_chunk_that_is_refused_undoes_the_chunks_before_it(app, monkeypatch):
+def test_a_chunk_that_is_refused_undoes_the_chunks_before_it(app):
     orders = app.queue("orders")
-    monkeypatch.setattr(spool, "CHUNK_DRAFTS", 2)
     too_late = ferryq.Outgoing(2, at=datetime(2900, 1, 1, tzinfo=UTC), ttl=5)
     with app.transaction():
         orders.send("kept")
         with pytest.raises(ferryq.InvalidMessage, match="ttl"):
-            orders.send_many([0, 1, too_late])
+            orders.send_many([*range(spool.CHUNK_DRAFTS), too_late])
     assert [letter.body for letter in orders.peek()] == ["kept"]

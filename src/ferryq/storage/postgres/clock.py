@@ -4,14 +4,12 @@ from time import monotonic
 
 from ferryq.storage.connection import Connection
 
-HOLDS = 60.0
-
 
 class Clock:
-    """Runs on from the server's last known time, which is trusted for a minute."""
+    """Runs on from the server's last known time, which is trusted for `holds` seconds."""
 
-    def __init__(self) -> None:
-        self.is_known = False
+    def __init__(self, holds: float = 60.0) -> None:
+        self.is_known, self._holds = False, holds
         self._offset = self._seen_at = 0.0
 
     def now(self) -> float:
@@ -20,7 +18,7 @@ class Clock:
 
     def is_old(self) -> bool:
         """Tell whether it is time to compare the two clocks again."""
-        return monotonic() - self._seen_at > HOLDS
+        return monotonic() - self._seen_at > self._holds
 
     def read(self, connection: Connection) -> None:
         """Set the clock, at the cost of a round trip."""

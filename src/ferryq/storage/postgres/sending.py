@@ -78,23 +78,18 @@ def write(
         answers = [ask(**_unawaited(connection, plan, part, checked=checked)) for part in parts]
         return Outcome(plan, copies, was_stored=lambda: any(answer() for answer in answers))
     if counted and not (checked or ids) and isinstance(connection, SendingConnection):
-        for (
-            part
-        ) in parts:  # The server has nothing to tell, so the next chunk is planned meanwhile.
-            connection.start(
-                "sending.send_later", **_unawaited(connection, plan, part, checked=False)
-            )
+        # The server has nothing to tell, so the next chunk is planned meanwhile.
+        for part in parts:
+            params = _unawaited(connection, plan, part, checked=False)
+            connection.start("sending.send_later", **params)
         return Outcome(plan, copies)
     stored: list[Copy] = []
     seqs: list[int] = []
     is_atomic = len(parts) == 1 or connection.in_transaction
     with nullcontext() if is_atomic else atomically(connection):
         for part in parts:
-            if not (
-                outcome := _send(
-                    connection, plan, part, checked=checked and part is parts[0], counted=counted
-                )
-            ):
+            checks = checked and part is parts[0]
+            if not (outcome := _send(connection, plan, part, checked=checks, counted=counted)):
                 return None
             stored += outcome.stored
             seqs += outcome.seqs
