@@ -133,7 +133,7 @@ def test_a_line_is_claimed_only_up_to_a_locked_message(server_app, source):
     source.promote("orders")
     heads = source.claim("orders", [Take(0, "", 0, 1)], None, 1, 1000, durable=True)
     with left_open(server_app, lambda: orders.reprioritize("3", 5)):
-        successors = source.stored.claim_successors("orders", heads, 5, lambda _: True)
+        successors = source.ready.claim_successors("orders", heads, 5, lambda _: True)
     assert [row.id for row in successors] == ["2"]
 
 

@@ -57,3 +57,21 @@ def test_a_batch_that_cannot_commit_claims_nothing(jobs, url):
     report = jobs.app.drain()
     assert things(url) == [25, *range(25), *range(26, 60)]
     assert (report.dead, jobs.stats().running) == (1, 0)
+
+
+@pytest.mark.parametrize("url", ["postgres_url"], indirect=True)
+def test_a_claim_that_commits_long_after_its_connection_broke_is_taken_back(jobs, url, proxy):
+    execute(url, "create function a_while() returns void as 'select pg_sleep(2.5)' language sql")
+    proxy.rewrites[BEHIND_THE_COMMIT] = b"select a_while()"
+    proxy.cut_at(b"a_while", delivered=True)
+    at_work = "select pid from pg_stat_activity where query like '%%select a_while()'"
+
+    @jobs.transacted(batch=10)
+    def leave_rows_for_the_late_claim(message, tx):
+        if proxy.cuts:
+            wait_until(lambda: not execute(url, at_work))
+        write(message, tx)
+
+    with jobs.app.worker():
+        wait_until(lambda: len(things(url)) >= 60 and not jobs.stats().running)
+    assert (proxy.cuts, sorted(things(url))) == (1, list(range(60)))

@@ -63,7 +63,7 @@ def one_cycle(source, connection):
     """All that a worker does for a batch of ten."""
     source.heartbeat(["orders"])
     source.heads("orders", None, 1)
-    source.stored.tenants("orders", None, 0, "", 10)
+    source.ready.tenants("orders", None, 0, "", 10)
     rows = source.claim("orders", [Take(0, "", 0, 10)], None, 10, 10**6, durable=True)
     assert len(rows) == 10
     with source.coordinator.transaction():
@@ -109,7 +109,7 @@ def test_a_settlement_reads_none_of_the_other_claimed_rows(app, sql, source):
 
 @pytest.mark.parametrize("statistics", ["of an empty table", "fresh"])
 def test_a_claim_within_limits_passes_a_saturated_tenant_unread(app, sql, source, statistics):
-    limiter = Limiter(source.stored, "orders", Limits(100, 1, Rate(0.001)), lump=1)
+    limiter = Limiter(source.ready, "orders", Limits(100, 1, Rate(0.001)), lump=1)
 
     def claim(connection, most=10):
         limiter.claimable("default", most, Seating())
@@ -134,7 +134,7 @@ def test_a_long_line_is_not_read_when_the_statistics_know_of_none(app, sql, sour
     def claim_six_of_the_line(connection):
         order_keys.admit(connection, "orders")
         heads = source.claim("orders", [Take(1, "", 0, 1)], None, 1, 10**6, durable=True)
-        assert len(source.stored.claim_successors("orders", heads, 5, lambda _: True)) == 5
+        assert len(source.ready.claim_successors("orders", heads, 5, lambda _: True)) == 5
 
     orders = app.queue("orders")
     orders.send_many(ferryq.Outgoing(n, order_key=f"{n:0100}") for n in range(BACKLOG))
@@ -172,7 +172,7 @@ def test_stats_do_not_read_another_queues_backlog(app, sql, source, delay):
 def test_a_worker_reads_no_messages_of_kinds_that_it_lacks(app, sql, source, statistics, foreign):
     def claim_own(connection):
         assert [head.priority for head in source.heads("orders", kinds, 1)] == [0]
-        assert source.stored.tenants("orders", kinds, 0, "", 10) == [""]
+        assert source.ready.tenants("orders", kinds, 0, "", 10) == [""]
         rows = source.claim("orders", [Take(0, "", 0, 3)], kinds, 3, 10**6, durable=True)
         assert sorted(row.body for row in rows) == [b"0", b"1", b"2"]
 

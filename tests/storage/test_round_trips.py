@@ -20,7 +20,7 @@ from sqlalchemy.orm import Session
 import ferryq
 from ferryq.brokers import outbox
 from ferryq.storage import spool
-from ferryq.storage.postgres import sending, sending_connection
+from ferryq.storage.postgres import sending_connection, writer
 from ferryq.storage.postgres.clock import Clock
 from tests.support.servers import LOOPBACK
 
@@ -244,9 +244,7 @@ def test_a_chunk_that_fails_unawaited_fails_its_send_many(app, url):
 def test_what_a_topic_multiplies_is_divided_among_statements(app, proxy):
     events = app.topic("events")
     lines = 1000
-    subscriptions = [
-        events.subscription(f"s{n}") for n in range(sending.MOST_MESSAGES // lines + 1)
-    ]
+    subscriptions = [events.subscription(f"s{n}") for n in range(writer.MOST_MESSAGES // lines + 1)]
     subscriptions[-1].send(0, id="seen")
     proxy.round_trips = 0
     with events.session("cart") as cart:
@@ -261,7 +259,9 @@ def test_a_send_finds_out_that_the_servers_clock_has_moved(app, hours):
     mail = app.queue("mail")
     mail.send("which reads the clock")
     clock = as_after_long_pauses(app)
-    clock.follow(clock.now() + 3600 * hours, clock.now())
+    wrong, asked_at = clock.now() + 3600 * hours, time.monotonic()
+    for _ in range(2):  # as two threads would
+        clock.follow(wrong, asked_at)
     assert clock.now() == pytest.approx(time.time() + 3600 * hours, abs=60)
     assert mail.find(mail.send(1)).sent_at.timestamp() == pytest.approx(time.time(), abs=60)
 

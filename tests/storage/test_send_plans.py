@@ -1,7 +1,10 @@
 """PostgreSQL carries out a plan in SQL and SQLite in Python, and both must store the same."""
 
+from contextlib import closing
 from datetime import UTC, datetime
 
+import psycopg
+import psycopg2
 import pytest
 
 import ferryq
@@ -57,3 +60,17 @@ def test_a_chunk_that_is_refused_undoes_the_chunks_before_it(app):
         with pytest.raises(ferryq.InvalidMessage, match="ttl"):
             orders.send_many([*range(spool.CHUNK_DRAFTS), too_late])
     assert [letter.body for letter in orders.peek()] == ["kept"]
+
+
+@pytest.mark.parametrize("connect", [psycopg.connect, psycopg2.connect])
+def test_text_that_the_callers_connection_cannot_carry_undoes_the_whole_send(postgres_url, connect):
+    with (
+        closing(ferryq.App(postgres_url)) as app,
+        closing(connect(postgres_url, client_encoding="LATIN1")) as tx,
+    ):
+        orders = app.queue("orders")
+        orders.send("kept", tx=tx)
+        with pytest.raises(ferryq.InvalidMessage, match="client_encoding=UTF8"):
+            orders.send_many([*range(spool.CHUNK_DRAFTS), ferryq.Outgoing(1, kind="日本")], tx=tx)
+        tx.commit()
+        assert [letter.body for letter in orders.peek()] == ["kept"]

@@ -98,7 +98,7 @@ def test_the_moves_of_a_message_that_is_still_to_run(app, source, expect):
         source.promote("orders")
     with expect(Event.CLAIM):
         plain, delayed, first = claim_all()
-        [second] = source.stored.claim_successors("orders", [first], 1, lambda _: True)
+        [second] = source.ready.claim_successors("orders", [first], 1, lambda _: True)
     with expect(Event.RELEASE):
         settle(released=[plain, second])
     [plain] = claim_all()

@@ -20,7 +20,7 @@ from ferryq.storage.counting import Tally
 from ferryq.storage.database import failing_fast
 from ferryq.storage.database_source import DatabaseSource
 from ferryq.storage.declarations import Declarations
-from ferryq.storage.send_plan import Outbound, Outcome, Plan
+from ferryq.storage.send_plan import Outbound, SendPlan, SendResult
 from ferryq.storage.source import Source
 
 log = logging.getLogger("ferryq")
@@ -112,16 +112,16 @@ class BrokerCarrier:
         except Unavailable as error:
             raise CommitUnknown(f"a send was published, but not seen through: {error}") from None
 
-    def pack(self, plan: Plan, name: str, drafts: list[Draft]) -> list[Outbound | None]:
+    def pack(self, plan: SendPlan, name: str, drafts: list[Draft]) -> list[Outbound | None]:
         leave = [self._goes_to_broker(plan.declarations, name, draft) for draft in drafts]
         if not (leaving := [*compress(drafts, leave)]):
             return [None] * len(drafts)
         entries = map(outbox.packed, self._addressed(plan.declarations, name, leaving, plan.now))
         return [next(entries) if leaves else None for leaves in leave]
 
-    def wrote(self, name: str, outcome: Outcome) -> None:
-        self._relay.expect(len({copy.source for copy in outcome.stored if copy.outbound}))
-        declarations = outcome.plan.declarations
+    def wrote(self, name: str, result: SendResult) -> None:
+        self._relay.expect(len({copy.send for copy in result.stored if copy.outbound}))
+        declarations = result.plan.declarations
         if declarations[name].is_topic and not declared.is_provisioned(declarations, name):
             self._warn_unprovisioned(declarations, name)
 

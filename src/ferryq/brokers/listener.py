@@ -1,9 +1,9 @@
 """One listener for the database's notifications and the broker's deliveries."""
 
-from ferryq.brokers import outbox
 from ferryq.brokers.receivers import Receivers
 from ferryq.brokers.relay_threads import WorkerRelay
 from ferryq.storage.notifications import Listener, Notification
+from ferryq.storage.send_plan import IN_OUTBOX
 from ferryq.storage.wake_pipe import WakePipe
 
 
@@ -24,7 +24,7 @@ class BrokerListener:
 
     def receive(self) -> list[Notification]:
         notifications = self._database.receive()
-        if outbox.NOTIFICATION in notifications:
+        if IN_OUTBOX in notifications:
             self._relay.wake()
         if not self._arrivals.was_woken():
             return notifications

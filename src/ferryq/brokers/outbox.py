@@ -26,7 +26,7 @@ LEASE = 20.0
 STEP, STEP_BYTES = 2000, 8 * MIB
 NARROWED = (50, 1)
 """How many entries are leased together after their second failure, and after their third."""
-NOTIFICATION = IN_OUTBOX
+LOCK = "ferryq:outbox"
 DAMAGED = "its row in the outbox was damaged, and only its body and priority are left"
 
 
@@ -68,7 +68,7 @@ def packed(sent: Addressed) -> Outbound:
 
 def lease(connection: Connection) -> tuple[list[Entry], float]:
     """Lease the next entries to relay. Give them, the most urgent first, and the lease's end."""
-    connection.lock(NOTIFICATION.name)
+    connection.lock(LOCK)
     seqs, room = [], STEP_BYTES
     for seq, size in _unleased(connection):
         seqs.append(seq)
@@ -108,7 +108,7 @@ def count_failure(connection: Connection, entries: list[Entry], until: float) ->
 def remove(connection: Connection, entries: list[Entry], until: float) -> bool:
     """Delete leased entries, and tell whether the lease that ends at `until` still held them."""
     # Other relays may have passed these groups by while they were leased.
-    connection.notifications.add(NOTIFICATION)
+    connection.notifications.add(IN_OUTBOX)
     return bool(connection.write("outbox.remove", seqs=[it.seq for it in entries], until=until))
 
 

@@ -48,7 +48,7 @@ def _store(connection: Connection, queue: str, delivered: DeliveredRow, claim: i
     }
     given = {column: value for column, value in values.items() if value is not None}
     notification = Notification("returned", queue, row.priority)
-    seq = message_table(connection).insert_one(given, None, notification)
+    seq = message_table(connection).insert_one(given, notification)
     with suppress(ValueError):  # A damaged session becomes a dead letter when it is claimed.
         sessions.list_members(connection, queue, Draft(row.body, id=row.id, parts=row.parts))
     row = replace(row, seq=seq, claim=claim)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from math import inf
 from queue import Empty, SimpleQueue
 from time import monotonic
 
@@ -36,7 +37,7 @@ class SenderRelay:
         self._relay = relay
         self._expected = _Expected()
         self._paused_until = 0.0
-        self._finishing = False
+        self._last_step_by = inf
         self._late: list[threading.Thread] = []
         self._handed_over: dict[threading.Thread, int] = {}
         """How many more messages each relay has been left, for as long as it takes any on."""
@@ -67,10 +68,11 @@ class SenderRelay:
 
     def finish(self) -> None:
         """Let late relays end their steps: one that is cut short is published a second time."""
-        self._finishing, deadline = True, monotonic() + LAST_RELAY_SECONDS
+        deadline = monotonic() + LAST_RELAY_SECONDS
+        self._last_step_by = deadline - LAST_RELAY_SECONDS / 2
         for thread in self._still_running():
             thread.join(max(0, deadline - monotonic()))
-        self._finishing = False
+        self._last_step_by = inf
         if self._still_running():
             _warn("the broker is slow to answer")
 
@@ -111,10 +113,11 @@ class SenderRelay:
                 count = self._relay.step()
                 remaining = remaining - count if count else 0
                 progress.put(remaining)
-                if self._finishing and thread in self._late:
-                    break
                 if remaining <= 0:
                     remaining = self._take_over()
+                if remaining and monotonic() > self._last_step_by and thread in self._late:
+                    _warn("the broker is slow to answer")
+                    break
         except Exception as error:
             _warn(error)
             self._paused_until = monotonic() + RELAY_PAUSE

@@ -44,7 +44,7 @@ class BrokerSource:
     def __init__(self, parked: DatabaseSource, broker: Broker) -> None:
         self._parked, self._broker, self._catalog = parked, broker, Catalog()
         self.coordinator, self.database = parked.coordinator, parked.database
-        self.stored, self.claims_with_commits = parked.stored, False
+        self.ready, self.claims_with_commits = parked.ready, False
         self._interests: Mapping[str, Interest] = {}
         self._declarations = Declarations(-1, {})
         self._arrivals = WakePipe()
@@ -206,7 +206,7 @@ class BrokerSource:
             receiver = self._receivers.get(queue)
             if not receiver or not (held := receiver.unsettled([row])):
                 return
-            with self.stored.new_claim() as claim, self.database.transaction() as connection:
+            with self.ready.new_claim() as claim, self.database.transaction() as connection:
                 # Nobody would recover the claim of a worker that has already been dismissed.
                 if not connection.fetch("receipts.lock_worker", worker=self.coordinator.worker):
                     return

@@ -81,6 +81,11 @@ class Draft(Struct, array_like=True, gc=False):
     group: str | None = None
     after_group: str | None = None
 
+    @property
+    def given_id(self) -> str | None:
+        """Its id, if that may be a repeat."""
+        return None if self.id_is_new else self.id
+
     def ready_at(self, now: float) -> float:
         """Give when it is due, if it is sent now."""
         if self.at is None:

@@ -64,7 +64,7 @@ class DeferredId(MessageId):
 
 def put_off(defer: Defer, draft: Draft, write: Callable[[], str]) -> str:
     """Have a draft written later, and give its id now."""
-    if not draft.id or draft.id_is_new:
+    if not draft.given_id:
         draft.id = draft.id or os.urandom(16).hex()
         defer(write)
         return draft.id

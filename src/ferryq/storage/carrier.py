@@ -7,7 +7,7 @@ from ferryq.model.rows import Draft
 from ferryq.storage.connection import Connection
 from ferryq.storage.counting import Tally
 from ferryq.storage.database_source import DatabaseSource
-from ferryq.storage.send_plan import Outbound, Outcome, Plan
+from ferryq.storage.send_plan import Outbound, SendPlan, SendResult
 from ferryq.storage.source import Source
 
 
@@ -20,10 +20,10 @@ class Carrier(Protocol):
     def publish(self, name: str, draft: Draft) -> str | None:
         """Send outside any transaction and give the id, or give None if it must be written."""
 
-    def pack(self, plan: Plan, name: str, drafts: list[Draft]) -> list[Outbound | None]:
+    def pack(self, plan: SendPlan, name: str, drafts: list[Draft]) -> list[Outbound | None]:
         """Give each draft's entry for the outbox, or None if it stays in the database."""
 
-    def wrote(self, name: str, outcome: Outcome) -> None:
+    def wrote(self, name: str, result: SendResult) -> None:
         """Note what this thread has just stored of the drafts that were packed."""
 
     def committed(self) -> None:

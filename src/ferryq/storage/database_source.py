@@ -28,7 +28,7 @@ class DatabaseSource:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self.coordinator, self.database = coordinator, coordinator.database
-        self.stored = ReadyMessages(coordinator)
+        self.ready = ReadyMessages(coordinator)
         self.claims_with_commits = not self.database.single_writer
 
     def listen(self, interests: Mapping[str, Interest]) -> Listener:
@@ -44,7 +44,7 @@ class DatabaseSource:
                 self.database.now() + self.coordinator.lease,
                 queues,
             )
-        self.stored.release_doubtful()
+        self.ready.release_doubtful()
         return heartbeat
 
     def close(self) -> None:
@@ -53,7 +53,7 @@ class DatabaseSource:
     # Claiming
 
     def heads(self, queue: str, kinds: Kinds, depth: int) -> list[Head]:
-        return self.stored.heads(queue, kinds, depth)
+        return self.ready.heads(queue, kinds, depth)
 
     def allowance(self, queue: str) -> Allowance:
         return Allowance(now=inf, ahead=MOST_AHEAD)
@@ -61,7 +61,7 @@ class DatabaseSource:
     def claim(
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
     ) -> list[Row]:
-        return self.stored.claim(queue, takes, kinds, limit, room, durable=durable)
+        return self.ready.claim(queue, takes, kinds, limit, room, durable=durable)
 
     def promote(self, queue: str) -> float | None:
         with self.database.connection() as connection:
@@ -108,7 +108,7 @@ class DatabaseSource:
         replies.store(transaction, answers)
 
     def _announce_places(self, connection: Connection, queue: str) -> None:
-        if (limits := self.stored.limits.get(queue)) and limits.counts_places:
+        if (limits := self.ready.limits.get(queue)) and limits.counts_places:
             connection.notifications.add(Notification("freed", queue))
 
     def confirm(self, queue: str, rows: list[Row]) -> None:
@@ -128,6 +128,6 @@ class DatabaseSource:
                 each.cancelled |= settlement.fail(connection, queue, each.failures)
                 if each.released:
                     settlement.release(connection, queue, each.released)
-                    limits = self.stored.limits.get(queue)
+                    limits = self.ready.limits.get(queue)
                     if limits and (rate := limits.rate_per_tenant):
                         permits.refund(connection, queue, rate, each.released)

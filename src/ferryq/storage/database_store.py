@@ -61,7 +61,7 @@ class DatabaseStore:
 
     def send_sharing_commit(self, name: str, draft: Draft) -> Awaitable[str] | None:
         # An id may have to wait for another transaction, and all who share its commit would too.
-        may_wait = draft.id and not draft.id_is_new and not self.database.single_writer
+        may_wait = draft.given_id and not self.database.single_writer
         return None if may_wait or self.carrier else self._shared_commits.asend(name, draft)
 
     def send_many(self, name: str, drafts: Spool, tx: Any) -> tuple[int, int]:

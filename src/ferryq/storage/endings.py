@@ -1,4 +1,7 @@
-"""All that follows from a message's end, whichever way it ended."""
+"""All that follows from a message's end, whichever way it ended.
+
+PostgreSQL's `ferryq_replace_waiting` does the same for a message that a debounced send replaces.
+"""
 
 from collections.abc import Sequence
 

@@ -18,10 +18,8 @@ Send = tuple[str, Draft]
 class MessageTable(Protocol):
     """The table of messages, as one connection reads and writes it."""
 
-    def insert_one(
-        self, values: dict[str, Any], revision: int | None, notification: Notification
-    ) -> int | None:
-        """Store a message and give its key, unless the declarations have left `revision`."""
+    def insert_one(self, values: dict[str, Any], notification: Notification) -> int:
+        """Store a message in the open transaction, and give its key."""
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         """Store messages in order, given the values that all share and a column for each other."""

@@ -18,6 +18,7 @@ from ferryq.storage.errors import Busy, Outdated
 from ferryq.storage.messages import message_table
 
 AGED_TENANTS = 200
+MOST_DOUBTFUL = 250
 APART = Seating()
 
 
@@ -29,7 +30,7 @@ class ReadyMessages:
         self.limits: dict[str, Limits] = {}
         """Those of each queue that the worker claims through a `Limiter`."""
         self._numbers = count()
-        self._doubtful: deque[int] = deque()
+        self._doubtful: deque[int] = deque(maxlen=MOST_DOUBTFUL)
 
     def heads(self, queue: str, kinds: Kinds, depth: int) -> list[Head]:
         """Give the first `depth` ready messages of each priority."""
@@ -83,7 +84,7 @@ class ReadyMessages:
     ) -> list[Row] | None:
         """Commit a batch on PostgreSQL, with a claim behind it in the same round trip.
 
-        Only the commit can raise. None means that the claim failed, and is worth a try of its own.
+        Only the commit can raise. None means that the claim failed, or may have.
         """
         from ferryq.storage.postgres import claims
 
@@ -126,9 +127,15 @@ class ReadyMessages:
             raise
 
     def release_doubtful(self) -> None:
-        """Hand back whatever is held under the claims whose answers never came."""
-        while self._doubtful:
+        """Hand back whatever is held under the claims whose answers never came.
+
+        The server may come to such a claim at any later time, so it is never taken for settled.
+        """
+        if not (tokens := list(self._doubtful)):
+            return
+        with self.database.connection() as connection:
+            claims = tokens + [-token for token in tokens]  # A cancelled row's is negated.
+            held = connection.fetch("settlement.held_among", claims=claims)
+        for (token,) in held:
             with self.coordinator.transaction() as connection:
-                token = self._doubtful[0]
                 settlement.release_claims(connection, token, token, lapsed=False)
-            self._doubtful.popleft()

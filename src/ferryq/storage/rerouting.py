@@ -31,7 +31,7 @@ def route_again(
     duplicates.forget(connection, topic, [it.id for row in rows for it in (row, *row.members())])
     for row in rows:
         replies.forget(connection, Extras.salvage(row.extras).reply_to)
-    sending.write(connection, declarations, topic, [_draft(row, now) for row in rows])
+    sending.store_drafts(connection, declarations, topic, [_draft(row, now) for row in rows])
     return message_count(rows)
 
 

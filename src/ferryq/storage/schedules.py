@@ -82,7 +82,7 @@ def send(
     for schedule, id in zip(schedules, routing.new_ids(), strict=False):
         schedule.last_at, schedule.last_id = connection.database.now(), id
     if drafts := [each.tick.draft(each.last_id) for each in schedules]:
-        sending.write(connection, declarations, queue, drafts)
+        sending.store_drafts(connection, declarations, queue, drafts)
 
 
 def save_times(connection: Connection, queue: str, schedules: list[StoredSchedule]) -> None:

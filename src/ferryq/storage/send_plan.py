@@ -1,7 +1,7 @@
 """What some sends will store, worked out with no I/O from one revision of the declarations.
 
 Only the database knows which ids are repeats, so a plan holds every copy that may be stored. Each
-database carries it out in its own `sending.py`.
+database carries it out in its own `writer.py`.
 """
 
 from collections import defaultdict
@@ -47,14 +47,14 @@ class Copy(Struct, gc=False):
 
     queue: str
     draft: Draft
-    source: int
+    send: int
     """The place of its send in the plan."""
     given_id: str | None
     """Its id, if that may be a repeat."""
     outbound: Outbound | None = None
 
 
-class Plan:
+class SendPlan:
     """The copies that some sends make, at one time and by one revision of the declarations."""
 
     def __init__(self, declarations: Declarations, now: float) -> None:
@@ -71,30 +71,27 @@ class Plan:
         """Route drafts to a queue or topic, or to the outbox for those that are `outbound`."""
         is_topic, numbered = self.declarations[name].is_topic, enumerate(drafts, len(self.ids))
         if not is_topic and not any(outbound):
-            self.copies += [
-                Copy(name, draft, source, None if draft.id_is_new else draft.id)
-                for source, draft in numbered
-            ]
+            self.copies += [Copy(name, draft, send, draft.given_id) for send, draft in numbered]
             self.ids += [draft.id for draft in drafts]
             return
         new_ids, self.fans_out = routing.new_ids(), self.fans_out or is_topic
-        for (source, draft), out in zip(numbered, outbound or repeat(None), strict=False):
+        for (send, draft), out in zip(numbered, outbound or repeat(None), strict=False):
             if out:
-                self.copies += [Copy(queue, draft, source, draft.id, out) for queue in out.queues]
+                self.copies += [Copy(queue, draft, send, draft.id, out) for queue in out.queues]
                 self.ids.append(out.id)
             elif is_topic:
-                self._fan_out(name, replace(draft, id=draft.id or next(new_ids)), source, draft.id)
+                self._fan_out(name, replace(draft, id=draft.id or next(new_ids)), send, draft.id)
             else:
                 self.add(name, [draft])
         if not any(outbound):
             self.copies.sort(key=attrgetter("queue"))  # so that a batch's rows share few pages
 
-    def _fan_out(self, topic: str, draft: Draft, source: int, given_id: str | None) -> None:
+    def _fan_out(self, topic: str, draft: Draft, send: int, given_id: str | None) -> None:
         destinations = routing.destinations(self.declarations, topic, draft)
         for queue, copy in destinations:
             if queue == topic and copy.priority == 0:  # A redrive must know who chose that.
                 copy = with_extras(replace(copy), prioritized=True)
-            self.copies.append(Copy(queue, copy, source, given_id))
+            self.copies.append(Copy(queue, copy, send, given_id))
         if not destinations and (token := reply_to(draft)):
             self.dropped_requests.append(token)
         self.ids.append(draft.id)
@@ -103,9 +100,9 @@ class Plan:
         """Give an id to each send that has none, where nobody will learn the key of its row."""
         new_ids = routing.new_ids()
         for copy in self.copies:
-            if not self.ids[copy.source]:
+            if not self.ids[copy.send]:
                 copy.draft = replace(copy.draft, id=next(new_ids))
-                self.ids[copy.source] = copy.draft.id
+                self.ids[copy.send] = copy.draft.id
 
     def dedupe_window(self, queue: str) -> float:
         """Give the seconds for which a queue remembers an id."""
@@ -137,10 +134,10 @@ class Plan:
         return columns
 
 
-class Outcome(NamedTuple):
+class SendResult(NamedTuple):
     """What came of a plan."""
 
-    plan: Plan
+    plan: SendPlan
     stored: list[Copy]
     """The copies that were no repeats. If nobody has waited to learn that, all are here."""
     seqs: Sequence[int] = ()
@@ -152,14 +149,14 @@ class Outcome(NamedTuple):
         """Give the places of the sends that were dropped as duplicates."""
         if len(self.stored) == len(self.plan.copies):
             return set()
-        return {copy.source for copy in self.plan.copies} - {copy.source for copy in self.stored}
+        return {copy.send for copy in self.plan.copies} - {copy.send for copy in self.stored}
 
     def ids(self) -> list[str]:
         """Give what each send returns."""
         plan, repeats = self.plan, self.repeats()
         if self.was_stored and any(copy.given_id for copy in self.stored):
             return [PipelinedId.of(id or "", self.was_stored) for id in plan.ids]
-        in_rows = [copy.source for copy in self.stored if not copy.outbound]
+        in_rows = [copy.send for copy in self.stored if not copy.outbound]
         seqs = dict(zip(in_rows, self.seqs, strict=False))
         return [
             RepeatedId(id) if at in repeats else MessageId(id or derived_id(plan.now, seqs[at]))

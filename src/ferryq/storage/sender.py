@@ -15,7 +15,7 @@ from ferryq.storage.access import Access
 from ferryq.storage.connection import Connection, atomically
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.messages import Send
-from ferryq.storage.send_plan import Outcome, Plan
+from ferryq.storage.send_plan import SendPlan, SendResult
 from ferryq.storage.shared_commits import SharedCommits
 from ferryq.storage.spool import Spool
 
@@ -28,25 +28,24 @@ RETRY_FOR = 30.0
 
 def send(access: Access, name: str, draft: Draft, tx: Any, shared: SharedCommits) -> str:
     """Send one message and give its id, also if it was dropped as a duplicate."""
-    database = access.database
-    is_alone = tx is None and not database.current_transaction()
-    if is_alone and (carrier := access.carrier):
+    database, write = access.database, partial(_write_one, access, name, draft)
+    if tx is not None or database.current_transaction():
+        return in_transaction(access, tx, write, checked=True)
+    if carrier := access.carrier:
         if not (id := carrier.publish(name, draft)):
-            id = in_transaction(
-                access, None, partial(_write_one, access, name, draft), checked=True
-            )
+            id = in_transaction(access, None, write, checked=True)
             carrier.committed()
         return id
-    if not is_alone or (tx := access.ambient()) is not None:
-        return in_transaction(access, tx, partial(_write_one, access, name, draft), checked=True)
+    if (tx := access.ambient()) is not None:
+        return in_transaction(access, tx, write, checked=True)
     if not database.single_writer:  # PostgreSQL itself shares a sync among those who commit.
-        return _alone(access, partial(_write_one, access, name, draft), checked=True)
+        return _alone(access, write, checked=True)
     if shared.busy and (id := shared.send(name, draft)):
         return id
     connection = database.acquire()
     try:
         shared.busy = True
-        return _write_one(access, name, draft, connection)
+        return write(connection)
     finally:
         shared.busy = shared.writing
         database.release(connection)
@@ -58,14 +57,13 @@ def send_many(access: Access, name: str, drafts: Spool, tx: Any) -> tuple[int, i
     def write(connection: Connection) -> tuple[int, int]:
         access.catalog.flush(connection)
         total, repeats, declarations = 0, 0, None
-        # A chunk that Ferryq itself refuses fails no statement, so it takes a savepoint to undo.
-        whole = atomically if access.carrier or drafts.has_fixed_times else indivisibly
-        with whole(connection) if len(drafts) > 1 else nullcontext():
+        # A chunk that is refused before it is sent fails no statement, so it takes a savepoint.
+        with atomically(connection) if len(drafts) > 1 else nullcontext():
             for chunk in drafts:
-                outcome = _write(access, connection, [(name, chunk)], declarations, counted=True)
-                declarations = outcome.plan.declarations
+                result = _write(access, connection, [(name, chunk)], declarations, counted=True)
+                declarations = result.plan.declarations
                 total += len(chunk)
-                repeats += len(outcome.repeats())
+                repeats += len(result.repeats())
         return total - repeats, repeats
 
     counts = in_transaction(access, tx, write, checked=True)
@@ -113,16 +111,16 @@ def _write(
     confirmed: Declarations | None = None,
     *,
     counted: bool = False,
-) -> Outcome:
+) -> SendResult:
     """Store drafts by the cached declarations, or by the latest if those prove to be old.
 
     Those that this transaction has already `confirmed` are not checked again.
     """
-    database, outcome = access.database, None
+    database, result = access.database, None
     write = partial(sending.writer(database.dialect).write, connection, counted=counted)
 
-    def plan_by(declarations: Declarations) -> Plan:
-        plan = Plan(declarations, database.now())
+    def plan_by(declarations: Declarations) -> SendPlan:
+        plan = SendPlan(declarations, database.now())
         for name, drafts in runs:
             plan.add(
                 name, drafts, access.carrier.pack(plan, name, drafts) if access.carrier else ()
@@ -130,18 +128,18 @@ def _write(
         return plan
 
     if confirmed:
-        outcome = write(plan_by(confirmed), checked=False)
+        result = write(plan_by(confirmed), checked=False)
     else:
         cached, plan = access.catalog.cached(connection), None
         with suppress(ConfigError, InvalidMessage):  # Only the latest can refuse a message.
             plan = plan_by(cached)
-        if not (plan and (outcome := write(plan, checked=True))):
+        if not (plan and (result := write(plan, checked=True))):
             with indivisibly(connection):
-                outcome = write(plan_by(access.catalog.current(connection)), checked=False)
-    assert outcome
+                result = write(plan_by(access.catalog.current(connection)), checked=False)
+    assert result
     if access.carrier:  # Its sends share no commit, so these have one destination.
-        access.carrier.wrote(runs[0][0], outcome)
-    return outcome
+        access.carrier.wrote(runs[0][0], result)
+    return result
 
 
 def indivisibly(connection: Connection) -> AbstractContextManager[None]:

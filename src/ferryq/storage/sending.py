@@ -13,13 +13,13 @@ from ferryq.storage.connection import Connection
 from ferryq.storage.database import Database
 from ferryq.storage.declarations import Declarations
 from ferryq.storage.notifications import Notification
-from ferryq.storage.send_plan import DEAD, READY, Columns, Outcome, Plan, state_of
+from ferryq.storage.send_plan import DEAD, READY, Columns, SendPlan, SendResult, state_of
 
 OPTIONAL = ("id", "kind", "extras", "tenant", "expires_at", "state")
 
 
 class Writer(Protocol):
-    """The module `sending` of either database.
+    """The module `writer` of either database.
 
     What is `checked` was worked out from cached declarations, and by a clock that may be old. It
     is stored whole, or else not at all, and None tells that either was out of date.
@@ -42,8 +42,8 @@ class Writer(Protocol):
         """Store one row, checked, and give its key, or 0 on a connection that is pipelining."""
 
     def write(
-        self, connection: Connection, plan: Plan, *, checked: bool, counted: bool = False
-    ) -> Outcome | None:
+        self, connection: Connection, plan: SendPlan, *, checked: bool, counted: bool = False
+    ) -> SendResult | None:
         """Carry out a plan. A batch waits for it only if its repeats must be `counted`."""
 
 
@@ -51,16 +51,15 @@ class Writer(Protocol):
 def writer(dialect: str) -> Writer:
     """Give a database's way of storing sends."""
     # PostgreSQL's driver is optional, and slow to import.
-    return cast(Writer, import_module(f"ferryq.storage.{dialect}.sending"))
+    return cast(Writer, import_module(f"ferryq.storage.{dialect}.writer"))
 
 
 def insert_plain(
     connection: Connection, declarations: Declarations, queue: str, draft: Draft
 ) -> MessageId | None:
     """Store a draft that is one row and no more, and give its id. None means it needs a plan."""
-    may_repeat = draft.id and not draft.id_is_new
     is_listed = draft.order_key or draft.parts or draft.group or draft.after_group
-    if may_repeat or is_listed or declarations[queue].is_topic:
+    if draft.given_id or is_listed or declarations[queue].is_topic:
         return None
     database, id, state = connection.database, draft.id, READY
     now, priority = database.now(), routing.priority_of(declarations, queue, draft)
@@ -81,11 +80,11 @@ def insert_plain(
     return None if seq is None else MessageId(id or derived_id(now, seq))
 
 
-def write(
+def store_drafts(
     connection: Connection, declarations: Declarations, name: str, drafts: list[Draft]
 ) -> None:
     """Store drafts as rows, in the open transaction and by declarations that it has read."""
-    plan = Plan(declarations, connection.database.now())
+    plan = SendPlan(declarations, connection.database.now())
     plan.add(name, drafts)
     writer(connection.database.dialect).write(connection, plan, checked=False)
 

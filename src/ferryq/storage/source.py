@@ -42,7 +42,7 @@ class Source(Protocol):
 
     coordinator: Coordinator
     database: Database
-    stored: ReadyMessages
+    ready: ReadyMessages
     """The messages that the database holds. Only those have tenants, order keys and limits."""
     claims_with_commits: bool
     """Whether a batch's commit can take the next claim along."""

@@ -22,8 +22,6 @@ class Spool:
         self._file: IO[bytes] | None = None
         self._lengths: list[int] = []
         self._last: list[Draft] = []
-        self.has_fixed_times = False
-        """Whether a draft has an `at`, which the database's clock may find to be past its `ttl`."""
         try:
             self._collect(drafts)
         except BaseException:
@@ -38,8 +36,6 @@ class Spool:
                 chunk.clear()
                 size = 0
             chunk.append(draft)
-            if draft.at:
-                self.has_fixed_times = True
             size += len(draft.body) + len(draft.extras or b"")
 
     def _spill(self, chunk: list[Draft]) -> None:

@@ -237,9 +237,9 @@ class Batch:
             self._transaction.rollback()
             return
         notifications = set(self._transaction.notifications)
-        if claim := self._claim_to_carry():
-            stored, kinds = self._source.stored, self._deliveries.kinds
-            rows = stored.commit_and_claim(self._transaction, self.queue, kinds, claim)
+        if claim := self._next_claim():
+            ready, kinds = self._source.ready, self._deliveries.kinds
+            rows = ready.commit_and_claim(self._transaction, self.queue, kinds, claim)
             self.claimed = None if rows is None else Claimed(rows)
         else:
             self._transaction.commit()
@@ -248,7 +248,7 @@ class Batch:
         self._services.wakeups.notify(notifications)
         self.notified = any(each.about != "reply" for each in notifications)
 
-    def _claim_to_carry(self) -> NextClaim | None:
+    def _next_claim(self) -> NextClaim | None:
         """Take the scheduler's next claim, unless work that is more urgent would wait for it."""
         slot = self._slot
         in_a_hurry = self.closed or slot.buffer.is_below(self.rows[-1], slot.buffer.barrier)

@@ -32,7 +32,7 @@ class Claims:
         self._scheduler, self._source, self._meter = scheduler, source, meter
         self._queues, self._supervision = plan.queues, plan.supervision
         self._limiters = {
-            name: Limiter(source.stored, name, it.limits, it.lump(it.limits.rate_per_tenant))
+            name: Limiter(source.ready, name, it.limits, it.lump(it.limits.rate_per_tenant))
             for name, it in plan.queues.items()
             if it.limits.names
         }
@@ -58,7 +58,7 @@ class Claims:
     def _with_true_ages(self, queue: str, heads: list[Head]) -> list[Head]:
         """Heads come tenant by tenant, so the oldest message may be another tenant's."""
         tenanted = {head.priority for head in heads if head.tenanted}
-        oldest = {priority: self._source.stored.oldest(queue, priority) for priority in tenanted}
+        oldest = {priority: self._source.ready.oldest(queue, priority) for priority in tenanted}
         heads = [it._replace(ready_at=oldest.get(it.priority) or it.ready_at) for it in heads]
         now = self._source.database.now()
         for head in {head.priority: head for head in reversed(heads)}.values():
@@ -73,7 +73,7 @@ class Claims:
             return
 
         def tenants_from(first: str, limit: int) -> list[str]:
-            return self._source.stored.tenants(search.queue, kinds, search.priority, first, limit)
+            return self._source.ready.tenants(search.queue, kinds, search.priority, first, limit)
 
         tenants = tenants_from(search.first, search.limit)
         if search.first and (missing := search.limit - len(tenants)):
@@ -130,9 +130,9 @@ class Claims:
                 and row.size <= claim.room // claim.limit
             )
 
-        stored, keys = self._source.stored, len(claim.heads)
+        ready, keys = self._source.ready, len(claim.heads)
         each = self._allowed(claim.limit + keys - 1) // keys
-        rows = stored.claim_successors(claim.queue, claim.heads, each, may_follow) if each else []
+        rows = ready.claim_successors(claim.queue, claim.heads, each, may_follow) if each else []
         self._scheduler.claimed_successors(claim, self._counted(rows))
 
     def _allowed(self, wanted: int) -> int:

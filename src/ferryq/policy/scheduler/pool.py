@@ -13,10 +13,10 @@ from ferryq.policy.scheduler.active import ActiveQueues
 from ferryq.policy.scheduler.commands import Command, Resume, Start
 from ferryq.policy.scheduler.limited_queue import LimitedQueue
 from ferryq.policy.scheduler.ordering import QueueOrder, Rank, urgency_needed
-from ferryq.policy.scheduler.pipelined_queue import PipelinedQueue
 from ferryq.policy.scheduler.plans import PoolPlan, QueueTraits
 from ferryq.policy.scheduler.pool_queue import PoolQueue
 from ferryq.policy.scheduler.preemption import Preemption
+from ferryq.policy.scheduler.serial_queue import SerialQueue
 from ferryq.policy.scheduler.shared import Shared
 from ferryq.policy.scheduler.slot import Slot
 
@@ -317,4 +317,4 @@ def _queue_class(plan: PoolPlan, traits: QueueTraits) -> type[PoolQueue]:
         return LimitedQueue
     in_turn = traits.rules and not (traits.rules.concurrent or traits.has_plain)
     by_priority = not (traits.aging or plan.band_weights)
-    return PipelinedQueue if traits.claims_with_commits and in_turn and by_priority else PoolQueue
+    return SerialQueue if traits.claims_with_commits and in_turn and by_priority else PoolQueue

@@ -19,10 +19,10 @@ from ferryq.policy.scheduler.commands import (
     SaveCrashes,
     TakePermit,
 )
-from ferryq.policy.scheduler.pipelined_queue import PipelinedQueue
 from ferryq.policy.scheduler.plans import PoolPlan, QueueTraits
 from ferryq.policy.scheduler.pool import Pool
 from ferryq.policy.scheduler.pool_queue import PoolQueue
+from ferryq.policy.scheduler.serial_queue import SerialQueue
 from ferryq.policy.scheduler.shared import Shared, WriteLock
 from ferryq.policy.scheduler.slot import Commit, Outcome, Rollback, Slot
 from ferryq.policy.scheduler.suspects import Suspect
@@ -173,7 +173,7 @@ class Scheduler:
     def claimed_with_commit(self, slot: Slot, rows: list[Row]) -> None:
         """The claim that a slot took from its buffer has brought these rows."""
         queue = self._queue_of(slot)
-        assert isinstance(queue, PipelinedQueue)
+        assert isinstance(queue, SerialQueue)
         queue.claimed_with_commit(rows)
 
     def rolled_back(self, slot: Slot, rollback: Rollback) -> bool:

@@ -28,6 +28,9 @@ class Clock:
         self._offset, self.is_known = server_time - (asked_at + self._seen_at) / 2, True
 
     def follow(self, server_time: float, asked_at: float) -> None:
-        """Move as little as agrees with a time that the server has given since `asked_at`."""
-        self._offset += min(0, server_time - asked_at) + max(0, server_time - self.now())
+        """Move as little as agrees with a time that the server has given since `asked_at`.
+
+        That is a monotonic time, so threads that ask at once do not each make the same correction.
+        """
         self._seen_at = monotonic()
+        self._offset = min(max(self._offset, server_time - self._seen_at), server_time - asked_at)

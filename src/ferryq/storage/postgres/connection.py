@@ -168,6 +168,8 @@ class BorrowedConnection(PostgresConnection):
             yield psycopg.Cursor(self.driver, row_factory=tuple_row)
         except psycopg.Error as error:
             raise self.explain(error) from error
+        except UnicodeEncodeError as error:
+            raise errors.unencodable(error) from None
 
     def execute(
         self, sql: str, params: Mapping[str, Any], *, hot: bool = False, later: bool = False

@@ -256,7 +256,7 @@ class PostgresDatabase(PooledDatabase):
                 connection.run_script(f"alter function {function} set search_path = {{schema}}")
 
     @contextmanager
-    def borrow(self, driver: Any, *, checks_clock: bool = False) -> Iterator[Connection]:
+    def borrow(self, driver: Any, *, reads_clock: bool = True) -> Iterator[Connection]:
         if not isinstance(driver, psycopg.Connection | ForeignDriver):
             raise ConfigError(
                 f"tx must be a psycopg, psycopg2 or asyncpg connection to {self.label}, "
@@ -277,7 +277,7 @@ class PostgresDatabase(PooledDatabase):
         if session not in self._verified:
             self._check_same_database(connection)
             self._verified.add(session)
-        if not checks_clock and self.clock.is_old():
+        if reads_clock and self.clock.is_old():
             self.release(self.acquire())
         yield connection
         connection.notify()

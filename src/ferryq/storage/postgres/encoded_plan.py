@@ -19,7 +19,7 @@ from ferryq.storage.send_plan import (
     READY,
     UNMATCHED,
     Copy,
-    Plan,
+    SendPlan,
     given_ids,
     reply_to,
 )
@@ -32,7 +32,7 @@ _packed_members = msgpack.Decoder(list[Raw]).decode
 class EncodedPlan:
     """Some of a plan's copies, of which no two have the same queue and id."""
 
-    def __init__(self, plan: Plan, copies: list[Copy]) -> None:
+    def __init__(self, plan: SendPlan, copies: list[Copy]) -> None:
         self._plan, self._copies = plan, copies
         self._fields: dict[str, Any] = plan.columns(copies)
         self._bytes: list[bytes] = []

@@ -2,7 +2,7 @@
 
 import psycopg
 
-from ferryq.errors import StorageError, Unavailable
+from ferryq.errors import InvalidMessage, StorageError, Unavailable
 from ferryq.storage.errors import claim_lost
 from ferryq.storage.migrations import tables_vanished
 
@@ -14,6 +14,14 @@ OUTAGES = ("08", "53", "57P", READ_ONLY)
 ABORTED, FORBIDDEN, UNTRANSLATABLE = "25P02", "42501", "22P05"
 CLAIM_LOST = "FQ002"
 NO_TABLE, NO_SCHEMA, NO_CURSOR = "42P01", "3F000", "34000"
+
+
+def unencodable(error: UnicodeEncodeError) -> InvalidMessage:
+    """Give the error for text that the caller's own connection cannot carry."""
+    return InvalidMessage(
+        f"tx's client encoding, {error.encoding}, cannot hold {error.object[error.start]!r}; "
+        "connect with client_encoding=UTF8, or use names and ids that it can hold"
+    )
 
 
 def explain(error: psycopg.Error, label: str, *, lost: bool) -> StorageError:

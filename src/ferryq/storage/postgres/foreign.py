@@ -8,6 +8,7 @@ from typing import Any
 import psycopg
 
 from ferryq.storage.postgres.connection import BorrowedConnection
+from ferryq.storage.postgres.errors import unencodable
 from ferryq.storage.postgres.values import Result
 
 
@@ -69,6 +70,8 @@ class ForeignConnection(BorrowedConnection):
     def _explaining(self) -> Iterator[None]:
         try:
             yield
+        except UnicodeEncodeError as error:
+            raise unencodable(error) from None
         except self.driver.errors as error:
             equivalent = psycopg.Error
             with suppress(KeyError):

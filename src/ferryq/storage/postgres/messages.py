@@ -42,14 +42,12 @@ class Messages:
     def __init__(self, connection: PostgresConnection) -> None:
         self.connection = connection
 
-    def insert_one(
-        self, values: dict[str, Any], revision: int | None, notification: Notification
-    ) -> int | None:
+    def insert_one(self, values: dict[str, Any], notification: Notification) -> int:
         sql = insert_sql(self.connection.database.schema, "sending.insert", tuple(values))
-        params = values | {"revision": revision, "channel": "", "payload": ""}
+        params = values | {"revision": None, "channel": "", "payload": ""}
         inserted = self.connection.execute(sql, params, hot=True).rows
         self.connection.notifications.add(notification)
-        return int(inserted[0][0]) if inserted else None
+        return int(inserted[0][0])
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         names = [*shared, *columns]

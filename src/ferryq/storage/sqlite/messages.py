@@ -44,12 +44,11 @@ class Messages:
     def __init__(self, connection: SqliteConnection) -> None:
         self.connection = connection
 
-    def insert_one(
-        self, values: dict[str, Any], revision: int | None, notification: Notification
-    ) -> int | None:
-        cursor = self.connection.execute(insert_sql(tuple(values)), [*values.values(), revision])
+    def insert_one(self, values: dict[str, Any], notification: Notification) -> int:
+        cursor = self.connection.execute(insert_sql(tuple(values)), [*values.values(), None])
         self.connection.notifications.add(notification)
-        return cursor.lastrowid if cursor.rowcount else None
+        assert cursor.lastrowid
+        return cursor.lastrowid
 
     def insert_many(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
         columns = columns | {"body": list(map(bytearray, columns["body"]))}  # which binds sooner

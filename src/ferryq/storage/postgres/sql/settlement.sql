@@ -9,6 +9,9 @@
 update {schema}.ferryq_messages set extras = %(extras)s, suspicion = %(crashes)s
 where seq = %(seq)s and coalesce(claim, 0) = %(claim)s
 
+-- name: held_among
+select distinct abs(claim) from {schema}.ferryq_messages where claim = any(%(claims)s)
+
 -- name: claims
 -- An unclaimed message, such as one that has expired, counts as held under claim 0.
 select seq, coalesce(claim, 0) from {schema}.ferryq_messages where seq = any(%(seqs)s)

@@ -8,6 +8,10 @@
 update or fail {schema}.ferryq_messages set extras = :extras, suspicion = :crashes
 where seq = :seq and claim + 0 = :claim
 
+-- name: held_among
+select distinct abs(claim) from {schema}.ferryq_messages indexed by ferryq_claimed
+where claim in (select value from json_each(:claims))
+
 -- name: claims
 -- An unclaimed message, such as one that has expired, counts as held under claim 0.
 select seq, coalesce(claim, 0) from {schema}.ferryq_messages

@@ -20,8 +20,8 @@ from ferryq.storage.send_plan import (
     UNMATCHED,
     Columns,
     Copy,
-    Outcome,
-    Plan,
+    SendPlan,
+    SendResult,
     reply_to,
 )
 from ferryq.storage.sending import announcements
@@ -43,7 +43,7 @@ def insert(
     connection: SqliteConnection,
     columns: tuple[str, ...],
     values: list[Any],
-    revision: int | None,
+    revision: int,
     notification: Notification,
 ) -> int | None:
     """Store a row, whose body comes first, unless the declarations have left `revision`."""
@@ -58,8 +58,8 @@ def insert(
 
 
 def write(
-    connection: Connection, plan: Plan, *, checked: bool, counted: bool = False
-) -> Outcome | None:
+    connection: Connection, plan: SendPlan, *, checked: bool, counted: bool = False
+) -> SendResult | None:
     """Carry out a plan, unless it is `checked` and its declarations are old."""
     if not checked:
         return _write(connection, plan)
@@ -68,7 +68,7 @@ def write(
         return _write(connection, plan) if is_current else None
 
 
-def _write(connection: Connection, plan: Plan) -> Outcome:
+def _write(connection: Connection, plan: SendPlan) -> SendResult:
     unused = {
         queue: duplicates.first_seen(connection, queue, ids, plan.now, plan.dedupe_window(queue))
         for queue, ids in send_plan.given_ids(plan.copies).items()
@@ -83,11 +83,11 @@ def _write(connection: Connection, plan: Plan) -> Outcome:
     if len(rows) < len(fresh):
         _put_in_outbox(connection, plan.now, fresh)
     if not rows:
-        return Outcome(plan, fresh)
+        return SendResult(plan, fresh)
     columns = plan.columns(rows)
     seqs = _insert(connection, plan.now, columns)
     _follow_up(connection, rows, columns)
-    return Outcome(plan, fresh, seqs)
+    return SendResult(plan, fresh, seqs)
 
 
 def _insert(connection: Connection, now: float, columns: Columns) -> list[int]:
@@ -97,7 +97,7 @@ def _insert(connection: Connection, now: float, columns: Columns) -> list[int]:
     notifications = announcements(columns)
     if len(queues) == 1 and notifications:
         values = shared | {name: column[0] for name, column in columns.items()}
-        return [table.insert_one(values, None, *notifications) or 0]
+        return [table.insert_one(values, *notifications)]
     if "ready_at" in columns:
         del shared["ready_at"]
     for name in ("queue", "priority"):  # A value that all rows have is bound only once.
@@ -135,7 +135,7 @@ def _refuse(connection: Connection, tokens: Iterable[str]) -> None:
 def _put_in_outbox(connection: Connection, now: float, copies: list[Copy]) -> None:
     """Store an entry for each outbound send, with the queues to which it is new."""
     entries = []
-    for _, (first, *others) in groupby(copies, attrgetter("source")):
+    for _, (first, *others) in groupby(copies, attrgetter("send")):
         if out := first.outbound:
             queues = [copy.queue for copy in (first, *others)]
             subscriptions = None if queues == [out.destination] else json.encode(queues).decode()

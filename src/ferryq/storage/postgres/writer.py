@@ -1,4 +1,4 @@
-"""Sends on PostgreSQL, each of which is one statement.
+"""Sends on PostgreSQL, each of which is one statement unless a topic makes it huge.
 
 That statement checks the revision of the declarations and the clock that the send was worked out
 by, so neither costs a round trip until it is wrong.
@@ -7,6 +7,7 @@ by, so neither costs a round trip until it is wrong.
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from msgspec import json
@@ -21,7 +22,7 @@ from ferryq.storage.postgres.encoded_plan import EncodedPlan
 from ferryq.storage.postgres.messages import insert_sql
 from ferryq.storage.postgres.sending_connection import SendingConnection
 from ferryq.storage.queries import query
-from ferryq.storage.send_plan import Copy, Outcome, Plan, first_copies, given_ids
+from ferryq.storage.send_plan import Copy, SendPlan, SendResult, first_copies, given_ids
 
 # A chunk of a spool is within these, unless a topic multiplies it.
 MOST_BYTES = 64 * MIB
@@ -35,7 +36,7 @@ def acquire(database: PostgresDatabase) -> Connection:
 
 def borrow(database: PostgresDatabase, tx: Any) -> AbstractContextManager[Connection]:
     """Use the caller's connection, without reading the clock."""
-    return database.borrow(tx, checks_clock=True)
+    return database.borrow(tx, reads_clock=False)
 
 
 def insert(
@@ -64,8 +65,8 @@ def insert(
 
 
 def write(
-    connection: PostgresConnection, plan: Plan, *, checked: bool, counted: bool = False
-) -> Outcome | None:
+    connection: PostgresConnection, plan: SendPlan, *, checked: bool, counted: bool = False
+) -> SendResult | None:
     """Carry out a plan, unless it is `checked` and its declarations or its clock are old."""
     ids = given_ids(plan.copies)
     later = connection.pipelining and not (counted and ids)
@@ -73,27 +74,39 @@ def write(
         plan.name_all()
     copies = first_copies(plan.copies, {queue: {*listed} for queue, listed in ids.items()})
     parts = [*_parts(copies)]
-    if later:
+    if later:  # A batch's pipeline takes it, and the answer is waited for only if it is read.
         ask = partial(connection.ask_later, "sending.send_later")
         answers = [ask(**_unawaited(connection, plan, part, checked=checked)) for part in parts]
-        return Outcome(plan, copies, was_stored=lambda: any(answer() for answer in answers))
+        return SendResult(plan, copies, was_stored=lambda: any(answer() for answer in answers))
     if counted and not (checked or ids) and isinstance(connection, SendingConnection):
-        # The server has nothing to tell, so the next chunk is planned meanwhile.
+        # The server has nothing to tell of this chunk, so the next one is planned meanwhile.
         for part in parts:
             params = _unawaited(connection, plan, part, checked=False)
             connection.start("sending.send_later", **params)
-        return Outcome(plan, copies)
+        return SendResult(plan, copies)
+    return _send_in_turn(connection, plan, parts, checked=checked, counted=counted)
+
+
+def _send_in_turn(
+    connection: PostgresConnection,
+    plan: SendPlan,
+    parts: list[list[Copy]],
+    *,
+    checked: bool,
+    counted: bool,
+) -> SendResult | None:
+    """Store all the parts of a plan or none, and wait for the answer to each."""
     stored: list[Copy] = []
     seqs: list[int] = []
     is_atomic = len(parts) == 1 or connection.in_transaction
     with nullcontext() if is_atomic else atomically(connection):
         for part in parts:
             checks = checked and part is parts[0]
-            if not (outcome := _send(connection, plan, part, checked=checks, counted=counted)):
+            if not (result := _send(connection, plan, part, checked=checks, counted=counted)):
                 return None
-            stored += outcome.stored
-            seqs += outcome.seqs
-    return Outcome(plan, stored, seqs)
+            stored += result.stored
+            seqs += result.seqs
+    return SendResult(plan, stored, seqs)
 
 
 def _parts(copies: list[Copy]) -> Iterator[list[Copy]]:
@@ -111,15 +124,20 @@ def _parts(copies: list[Copy]) -> Iterator[list[Copy]]:
 
 
 def _send(
-    connection: PostgresConnection, plan: Plan, copies: list[Copy], *, checked: bool, counted: bool
-) -> Outcome | None:
+    connection: PostgresConnection,
+    plan: SendPlan,
+    copies: list[Copy],
+    *,
+    checked: bool,
+    counted: bool,
+) -> SendResult | None:
     database, encoded = connection.database, EncodedPlan(plan, copies)
     params = encoded.params(wants_seqs=not counted)
     params |= {"channel": database.channel, "revision": None, "clock": None}
-    asked_at = database.clock.now()
+    asked_at = monotonic()
     if checked:
         params["revision"] = plan.declarations.revision
-        params["clock"] = asked_at if database.clock.is_old() else None
+        params["clock"] = database.clock.now() if database.clock.is_old() else None
     params["payloads"] = _payloads(connection, encoded.notifications)
     sql = query("postgres", database.schema.replace("%", "%%"), "sending.send")
     [(clock, kept, seqs)] = _run(connection, sql, params)
@@ -127,11 +145,11 @@ def _send(
     if seqs is None:
         return None
     stored = [copies[place - 1] for place in json.decode(kept)] if kept else copies
-    return Outcome(plan, stored, json.decode(seqs))
+    return SendResult(plan, stored, json.decode(seqs))
 
 
 def _unawaited(
-    connection: PostgresConnection, plan: Plan, copies: list[Copy], *, checked: bool
+    connection: PostgresConnection, plan: SendPlan, copies: list[Copy], *, checked: bool
 ) -> dict[str, Any]:
     """Give the arguments of `send_later`, whose notifications go with the commit."""
     encoded, revision = EncodedPlan(plan, copies), plan.declarations.revision if checked else None

@@ -1,7 +1,8 @@
-"""A queue whose next claim travels with the commit of its one running batch, as one pool sees it.
+"""A queue that runs one batch at a time, whose commit takes the next claim along.
 
 The scheduler plans the claim and leaves it in the buffer. The slot takes it when it commits, and
-reports the rows. The slot may also end without it, and then the claim never happened.
+reports the rows. If the claim fails or is never sent, the slot runs out of rows and ends, and the
+loop claims for itself.
 """
 
 from collections.abc import Iterator
@@ -13,11 +14,11 @@ from ferryq.policy.scheduler.pool_queue import PoolQueue
 from ferryq.policy.scheduler.slot import Slot
 
 # A larger batch keeps its server process busy, and gains a fifth if another claims beside it.
-LARGEST_CARRIER = 250
+LARGEST_BATCH_WITH_CLAIM = 250
 
 
-class PipelinedQueue(PoolQueue):
-    """Has one claim on its way at most, and fills its buffer by no other meanwhile."""
+class SerialQueue(PoolQueue):
+    """Has one claim on its way at most, and meanwhile claims only more urgent rows."""
 
     _awaited: NextClaim | None = None
     _is_out_of_turn = False
@@ -60,7 +61,7 @@ class PipelinedQueue(PoolQueue):
         if self._awaited:
             return
         # The later messages of an order key take a second claim, which depends on the first.
-        if size > LARGEST_CARRIER or (self._last_claimed and self._last_claimed.order_key):
+        if size > LARGEST_BATCH_WITH_CLAIM or (self._last_claimed and self._last_claimed.order_key):
             yield from super()._claim_next_batches(size)
             return
         # The slot runs one more batch while the loop takes in the rows.
