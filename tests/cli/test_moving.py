@@ -12,6 +12,7 @@ import pytest
 import ferryq
 from ferryq.cli.moving import export, import_
 from ferryq.cli.records.exports import read_export
+from tests.support.databases import execute
 
 DAY = 86400
 STATES = ("ready", "delayed", "dead")
@@ -227,3 +228,13 @@ def test_the_commands_work_through_a_pipe(cli, old):
     text = cli("export", "-d", old.store.database.location)
     counts = json.loads(cli("import", "-d", "new.db", "--json", input=text))
     assert counts == {"messages": 2, "dead": 0, "schedules": 0, "skipped": 0}
+
+
+def test_a_member_that_ended_uncounted_does_not_keep_a_database_from_moving(old, exported, app):
+    with old.group() as group:
+        old.queue("photos").send("handled by a worker that knows no groups", group=group)
+        old.queue("albums").send("finish", after=group)
+    execute(old.store.database.location, "delete from ferryq_messages where queue = 'photos'")
+    load(exported(old), app)
+    app.queue("albums").handler()(lambda message: None)
+    assert app.drain().handled == 1

@@ -1,8 +1,10 @@
 """How many connections a process holds."""
 
+import multiprocessing
+import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 
 import psycopg
 import pytest
@@ -108,3 +110,30 @@ def test_a_failure_to_connect_is_raised_and_not_logged(open_app, postgres_url, c
     with pytest.raises(ferryq.Unavailable, match="does not exist"):
         open_app(postgres_url + "_mistyped").queue("jobs").send("tea")
     assert caplog.records == []
+
+
+def interrupt_sends_while_connecting(url):
+    import ferryq.storage.postgres.writer  # An interrupt must not land in an import.
+
+    asked, may_connect = [], threading.Event()
+
+    def password():
+        asked.append(may_connect.wait())
+        return "unused"
+
+    jobs = ferryq.App(url, max_connections=2, password=password).queue("jobs")
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(20):
+        with suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            jobs.send("interrupted")
+    may_connect.set()
+    jobs.send("in peace")
+    return len(asked), [letter.body for letter in jobs.peek()]
+
+
+def test_sends_that_were_interrupted_while_connecting_swallow_no_connections(postgres_url):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        opened, sent = process.submit(interrupt_sends_while_connecting, postgres_url).result()
+    assert sent == ["in peace"]
+    assert opened < 10

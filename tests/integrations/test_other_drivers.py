@@ -271,3 +271,13 @@ def test_a_blocking_send_joins_psycopg2_and_refuses_asyncpg(app, database):
 
     with pytest.raises(ferryq.ConfigError, match="asend"):
         asyncio.run(send())
+
+
+def test_a_connection_that_rounds_floats_is_known_for_the_same_database(postgres_url):
+    with (
+        closing(ferryq.App(postgres_url)) as app,
+        closing(psycopg2.connect(postgres_url, options="-c extra_float_digits=-3")) as tx,
+    ):
+        app.queue("orders").send(1, tx=tx)
+        tx.commit()
+        assert app.queue("orders").stats().ready == 1

@@ -9,6 +9,7 @@ from tests.support.databases import execute
 from tests.support.waiting import wait_until
 
 BEHIND_THE_COMMIT = b"commit and chain"
+READY_AND_IDLE = b"Z\0\0\0\5I"
 
 
 @pytest.fixture
@@ -31,12 +32,12 @@ def things(url):
 
 def test_the_next_claim_commits_in_the_batchs_own_round_trip(jobs, url, proxy):
     jobs.transacted(batch=10)(write)
-    proxy.cut_at(BEHIND_THE_COMMIT, delivered=True)
+    proxy.cut_at(BEHIND_THE_COMMIT, delivered=True, answer_ends=READY_AND_IDLE)
     proxy.latency = 0.002
     with jobs.app.worker():
         wait_until(lambda: len(things(url)) >= 60 and not jobs.stats().running)
     # The answer was lost, so the worker had to take back a claim that it never saw.
-    assert (proxy.cuts, sorted(things(url))) == (1, list(range(60)))
+    assert (proxy.cuts, things(url)) == (1, list(range(60)))
 
 
 def test_a_claim_that_is_refused_costs_the_batch_nothing(jobs, url):

@@ -47,13 +47,13 @@ class Proxy:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
-    def cut_at(self, marker, *, delivered):
+    def cut_at(self, marker, *, delivered, answer_ends=b""):
         """Cut the next request that holds `marker`: before the server sees it, or its answer."""
-        self._orders.append((marker, delivered, None))
+        self._orders.append((marker, delivered, answer_ends, None))
 
     def hold_at(self, marker, *, delivered):
         """Hold a request, or its answer, where `cut_at` would cut it."""
-        self._orders.append((marker, delivered, hold := Hold()))
+        self._orders.append((marker, delivered, b"", hold := Hold()))
         return hold
 
     def go_silent(self):
@@ -93,10 +93,12 @@ class Proxy:
                 for old in [old for old in self.rewrites if old in data]:
                     data = data.replace(old, self.rewrites.pop(old))
                 if source is client and self._orders and self._orders[0][0] in data:
-                    _, delivered, hold = self._orders.pop(0)
+                    _, delivered, answer_ends, hold = self._orders.pop(0)
                     if delivered:
                         server.sendall(data)
                         source, data = server, server.recv(1 << 20)
+                        while data and not data.endswith(answer_ends):
+                            data = server.recv(1 << 20)
                     if not hold:
                         self.cuts += 1
                         return

@@ -98,7 +98,8 @@ class Export:
     def _groups(self) -> Iterator[exports.GroupRecord]:
         for id in sorted(self._awaited | self._members.keys()):
             counts, met = groups.counts(self._connection, id), self._members[id]
-            if id in self._awaited and counts.pending > met["pending"] + met["cancelled"]:
+            is_split = not self._is_whole and counts.pending > met["pending"] + met["cancelled"]
+            if is_split and id in self._awaited:
                 raise ConfigError(
                     f"a message waits for the group {id!r}, which has members in other queues, so "
                     "it would run too soon; export those queues with it, or name none for all"

@@ -31,6 +31,7 @@ class ReadyMessages:
         """Those of each queue that the worker claims through a `Limiter`."""
         self._numbers = count()
         self._doubtful: deque[int] = deque(maxlen=MOST_DOUBTFUL)
+        self._has_new_doubt = False
 
     def heads(self, queue: str, kinds: Kinds, depth: int) -> list[Head]:
         """Give the first `depth` ready messages of each priority."""
@@ -57,6 +58,9 @@ class ReadyMessages:
         self, queue: str, takes: list[Take], kinds: Kinds, limit: int, room: int, *, durable: bool
     ) -> list[Row]:
         """Claim up to `limit` rows, stopping once their bodies fill `room` bytes."""
+        if self._has_new_doubt:  # The rows of a lost claim come before any that this would take.
+            self.release_doubtful()
+            takes = [take._replace(after=0) for take in takes]
         with self.database.connection() as connection, self.new_claim() as token:
             return self.claim_as(token, connection, queue, takes, kinds, limit, room, durable)
 
@@ -93,7 +97,7 @@ class ReadyMessages:
             request = ClaimRequest(*holder, queue, claim.takes, kinds, claim.limit, claim.room)
             rows = claims.commit_and_claim(transaction, request)
         if rows is None:
-            self._doubtful.append(token)
+            self._doubt(token)
         return rows
 
     def claim_successors(
@@ -123,8 +127,12 @@ class ReadyMessages:
         except (Busy, Outdated):
             raise
         except StorageError:
-            self._doubtful.append(token)
+            self._doubt(token)
             raise
+
+    def _doubt(self, token: int) -> None:
+        self._doubtful.append(token)
+        self._has_new_doubt = True
 
     def release_doubtful(self) -> None:
         """Hand back whatever is held under the claims whose answers never came.
@@ -139,3 +147,4 @@ class ReadyMessages:
         for (token,) in held:
             with self.coordinator.transaction() as connection:
                 settlement.release_claims(connection, token, token, lapsed=False)
+        self._has_new_doubt = False

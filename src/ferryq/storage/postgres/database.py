@@ -35,7 +35,7 @@ Pooled = TypeVar("Pooled", bound=PooledConnection)
 OLDEST_SERVER = 14
 RECONNECT_FOR = 30.0
 PUBLIC = ("service", "host", "hostaddr", "port", "dbname", "user", "sslmode", "options")
-IDENTITY = "select current_database()::text, date_part('epoch', pg_postmaster_start_time())"
+IDENTITY = "select current_database()::text, extract(epoch from pg_postmaster_start_time())::text"
 
 
 class PostgresDatabase(PooledDatabase):

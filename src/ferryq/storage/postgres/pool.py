@@ -117,8 +117,10 @@ class DriverPool:
                 waiting_since = monotonic()
             elif monotonic() - waiting_since > FULL_AFTER:
                 waiting_since = monotonic()
-                # It is full though the caller has a place, so a connection was lost to Ctrl-C.
-                pool.resize(pool.min_size, pool.max_size + 1)
+                # It is full though the caller has a place, so Ctrl-C has cost it a connection, or
+                # left it a waiter that swallows one. A new pool has neither.
+                if self._open and self._open[0] is pool:
+                    self.close()
 
     def _start(self, under_worker: bool) -> tuple[ConnectionPool[PooledDriver], object]:
         with self._lock:
