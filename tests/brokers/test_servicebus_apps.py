@@ -1,5 +1,6 @@
 """Apps on Service Bus, through the real SDK."""
 
+import ctypes
 import runpy
 import threading
 from contextlib import closing, suppress
@@ -178,6 +179,27 @@ def test_priority_stays_strict_when_each_settlement_takes_a_round_trip(servicebu
     shop.orders.send_many(["high"] * 350, priority="high")
     shop.app.drain()
     assert shop.sales == ["high"] * 350 + ["low"] * 5
+
+
+def test_priority_stays_strict_when_a_long_call_holds_the_gil(servicebus, shop):
+    def hold_the_gil():
+        while not drained.wait(0.3):
+            ctypes.PyDLL(None).usleep(600_000)
+
+    servicebus.slow_down(settlement_seconds=0.1)
+    shop.orders.transacted(batch=10)(shop.record)
+    shop.orders.send_many(["low"] * 5, priority="low")
+    shop.orders.send_many(["high"] * 200, priority="high")
+    drained, holder = threading.Event(), threading.Thread(target=hold_the_gil)
+    with shop.app.worker(concurrency=1):
+        wait_until(lambda: shop.sales)
+        holder.start()
+        try:
+            wait_until(lambda: len(shop.sales) == 205)
+        finally:
+            drained.set()
+            holder.join()
+    assert shop.sales == ["high"] * 200 + ["low"] * 5
 
 
 def test_an_id_that_is_too_long_is_refused_at_the_send(shop):

@@ -28,6 +28,8 @@ from ferryq.storage.source import Interest
 HELD_PER_RUNNING = 4
 LEAST_HELD, MOST_HELD = 32, 2000
 CONNECT_SECONDS = 3.0
+# A longer gap between two looks means that the process stood still, and could receive nothing.
+LOOK_EVERY, LONGEST_GAP = 0.01, 0.05
 
 
 @dataclass(slots=True, eq=False)
@@ -157,20 +159,23 @@ class Receiver:
 
     def _await_refill(self, window: Window) -> None:
         """Give an entity that has run dry the time to bring what is expected of it."""
-        deadline = max(self._connected_by, monotonic() + self._refill_seconds)
+        looked_at = monotonic()
+        left = max(self._connected_by - looked_at, self._refill_seconds)
         unsettled = self.consumer.settling(window.entity)
         while True:
             if (fewer := self.consumer.settling(window.entity)) < unsettled:  # It is making room.
-                deadline, unsettled = max(deadline, monotonic() + self._refill_seconds), fewer
+                left, unsettled = max(left, self._refill_seconds), fewer
             with self._lock:
                 self._receive()
                 has_waiting, is_full = window.held > window.claimed, window.held >= self.capacity
                 if has_waiting or is_full or not window.expected:
                     return
-                if (left := deadline - monotonic()) <= 0:
+                if left <= 0:
                     window.expected = 0
                     return
-            self._arrived.wait(min(left, 0.01))
+            self._arrived.wait(min(left, LOOK_EVERY))
+            left -= min(monotonic() - looked_at, LONGEST_GAP)
+            looked_at = monotonic()
 
     def await_backlog(self) -> None:
         """Wait briefly until each entity that has a backlog has delivered some of it."""
