@@ -35,11 +35,13 @@ def test_a_twice_killed_message_does_not_stop_the_other_queues(scene):
     scene.wait_for("price 350", timeout=20)
 
 
-def freeze_at_the_fiftieth(stage, message, tx):
+def freeze_once_with_messages_in_hand(stage, jobs, message):
     stage.note(f"ran {message.body}")
-    if message.body == 50 and stage.is_first("froze"):
+    if message.body % 50 == 49 and not stage.noted("froze"):
         time.sleep(0.1)  # The worker's own writes end first, or it would keep SQLite's lock.
-        signal.raise_signal(signal.SIGSTOP)
+        if jobs.stats().running > 1:
+            stage.note("froze")
+            signal.raise_signal(signal.SIGSTOP)
 
 
 def test_a_resumed_worker_starts_nothing_that_another_has_taken_over(scene):
@@ -47,19 +49,20 @@ def test_a_resumed_worker_starts_nothing_that_another_has_taken_over(scene):
     frozen = scene.start(serve_on_one_slot)
     wait_until(lambda: frozen.frozen)
     assert scene.queue.stats().running > 1
+    unstarted = [n for n in range(400) if not scene.noted(f"ran {n}")]
     other = scene.start(serve_on_one_slot)
     scene.wait_until_settled()
     other.stop()
     frozen.resume()
     scene.queue.send(400)
     scene.wait_for("ran 400")
-    assert {pid for n in range(51, 400) for pid in scene.noted(f"ran {n}")} == {other.pid}
+    assert {pid for n in unstarted for pid in scene.noted(f"ran {n}")} == {other.pid}
 
 
 def serve_on_one_slot(stage):
     with closing(ferryq.App(stage.database)) as app:
         jobs = app.queue("jobs", lease=SHORT_LEASE)
-        jobs.handler()(lambda message: freeze_at_the_fiftieth(stage, message, None))
+        jobs.handler()(lambda message: freeze_once_with_messages_in_hand(stage, jobs, message))
         app.worker(concurrency=1).run()
 
 
