@@ -55,7 +55,7 @@ def test_rule_4_another_batch_opens_for_a_full_one_or_beside_a_slow_one():
     assert worth_opening(1, [1.0])
 
 
-@pytest.mark.parametrize(("each_computes", "most"), [(0.5, 2), (0.15, 4), (0.05, 12)])
+@pytest.mark.parametrize(("each_computes", "most"), [(0.5, 1), (0.3, 2), (0.15, 4), (0.05, 12)])
 def test_rule_4_no_more_batches_open_than_keep_one_core_busy(each_computes, most):
     batching = Batching(Rules(batch=20, concurrent=True))
     batching.width.observe(2, steady=1.0, processor=2 * each_computes)

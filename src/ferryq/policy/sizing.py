@@ -14,7 +14,7 @@ WARY_FOR, MOST_AHEAD_WHILE_WARY = 0.25, 90
 NEVER_WAITS = 0.00002
 # Above this share of a core, what more threads compute goes on handing each other the GIL.
 BUSY_SHARE, SHARE_MEASURED_OVER = 0.6, 0.025
-LEAST_WIDTH = 2
+FIRST_WIDTH = 2
 
 
 class Average:
@@ -57,7 +57,7 @@ class Width:
     """How many concurrent batches keep one core busy. More would only contend for the GIL."""
 
     def __init__(self) -> None:
-        self.most = LEAST_WIDTH
+        self.most = FIRST_WIDTH
         self._peak = 0
         self._steady = self._processor = 0.0
 
@@ -68,7 +68,7 @@ class Width:
             if (elapsed := steady - self._steady) < SHARE_MEASURED_OVER:
                 return
             share = max((processor - self._processor) / elapsed, 0.001)
-            self.most = max(LEAST_WIDTH, round(self._peak * BUSY_SHARE / share))
+            self.most = max(1, round(self._peak * BUSY_SHARE / share))
         self._peak, self._steady, self._processor = 0, steady, processor
 
 
