@@ -124,6 +124,30 @@ def test_premium_takes_a_message_that_no_batch_holds(servicebus, admin, broker, 
     assert servicebus.depth("limited") == 1
 
 
+def test_a_nearly_full_batch_is_not_refused(servicebus, broker, provision):
+    orders = provision(QueueLayout("orders", ONE_LEVEL))
+    sizes = range(124 * 1024, 128 * 1024, 256)
+    for size in sizes:
+        broker.publish(orders, [envelope(bytes(128 * 1024), id="🚢" * 128), envelope(bytes(size))])
+    assert servicebus.depth("orders") == 2 * len(sizes)
+
+
+def test_standard_takes_a_message_just_within_its_limit(servicebus, broker, provision):
+    orders = provision(QueueLayout("orders", ONE_LEVEL))
+    broker.publish(orders, [envelope(bytes(256 * 1024 - 400))])
+    assert servicebus.depth("orders") == 1
+
+
+def test_a_message_that_premium_refuses_has_no_other_published_twice(servicebus, admin, app):
+    servicebus.set_premium()
+    admin.create_queue("orders", max_message_size_in_kilobytes=2048)
+    orders = app.queue("orders", levels=ONE_LEVEL)
+    app.provision()
+    orders.send_many([1, 2, 3, 4, 5, bytes(2**22), 6])
+    assert b"".join(body for _, body in servicebus.peek("orders")) == b"123456"
+    assert len(list(orders.dead_letters())) == 1
+
+
 def test_rules_see_the_addressing_fields_whoever_sends(servicebus, app):
     events, seen = app.topic("events", levels=ONE_LEVEL), []
     addressed = {"sys.CorrelationId": "7", "sys.To": "billing", "sys.ReplyTo": "shop"}

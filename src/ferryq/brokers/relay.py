@@ -11,12 +11,16 @@ from ferryq.brokers.declared import own_layout
 from ferryq.brokers.errors import BrokerError, NotProvisioned
 from ferryq.brokers.outbox import Entry
 from ferryq.errors import CommitUnknown, FerryqError, InvalidMessage, Unavailable
+from ferryq.model.limits import MIB
 from ferryq.storage.database import Database, failing_fast
 from ferryq.storage.declarations import Catalog, Declarations
 from ferryq.storage.options import TransactionOptions
 
 # A destination that nobody has provisioned after this long is taken to be mistyped.
 UNKNOWN_SECONDS = 600.0
+# A broker may refuse a body past this size only once it has taken the messages before it.
+# So such a message is published alone, or finding it would publish those again.
+LARGE_BODY = MIB // 2
 # If a crash undoes a lease or a deletion, the message is merely relayed again.
 REPEATABLE = TransactionOptions(durable=False)
 
@@ -144,18 +148,26 @@ class Relay:
         self, declarations: Declarations, sends: list[Addressed]
     ) -> list[tuple[Addressed, str]]:
         """Publish the sends, and give those that the broker will never take, with its reasons."""
+        if len(sends) == 1:
+            reason = self._try_publishing(declarations, sends)
+            return [] if reason is None else [(sends[0], reason)]
+        all_small = all(len(sent.envelope.body) <= LARGE_BODY for sent in sends)
+        if all_small and self._try_publishing(declarations, sends) is None:
+            return []
+        half = len(sends) // 2
+        return self._publish(declarations, sends[:half]) + self._publish(declarations, sends[half:])
+
+    def _try_publishing(self, declarations: Declarations, sends: list[Addressed]) -> str | None:
+        """Publish the sends together, and give the reason if one of them is refused."""
         try:
             addressing.publish(self._broker, declarations, sends)
-            return []
         except InvalidMessage as refusal:
-            reason = str(refusal)
+            return str(refusal)
         except FerryqError:
             raise
         except Exception as error:  # Transports translate their own, so a message has caused it.
-            reason = f"relaying it failed: {error!r}"
-        if not (half := len(sends) // 2):
-            return [(sends[0], reason)]
-        return self._publish(declarations, sends[:half]) + self._publish(declarations, sends[half:])
+            return f"relaying it failed: {error!r}"
+        return None
 
 
 def _published_with(entry: Entry) -> tuple[str, int | None]:

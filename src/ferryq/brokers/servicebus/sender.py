@@ -24,6 +24,8 @@ Transfer = ServiceBusMessageBatch | ServiceBusMessage
 
 SEND_SECONDS, LARGE_SEND_SECONDS = 30, 120
 PREMIUM_BATCH_BYTES = 1024 * 1024
+# The SDK copies the first message's id onto a batch, and leaves that out of the batch's size.
+UNCOUNTED_BYTES = 1024
 _REFUSALS = (ServiceBusServerBusyError, ServiceBusQuotaExceededError)
 
 
@@ -37,22 +39,23 @@ class Sender:
         self._sender: ServiceBusSender | None = None
 
     def pack(self, messages: Sequence[ServiceBusMessage]) -> list[Transfer]:
-        """Split messages into batches, in order. On Premium one that no batch holds goes alone."""
+        """Split messages into batches, in order. One that no batch holds goes alone."""
         with self._connected() as sender:
+            limit = sender.create_message_batch().max_size_in_bytes
             transfers: list[Transfer] = []
             for message in messages:
                 last = transfers[-1] if transfers else None
                 if isinstance(last, ServiceBusMessageBatch) and _fits(last, message):
                     continue
-                if _fits(batch := sender.create_message_batch(), message):
+                if _fits(batch := sender.create_message_batch(limit - UNCOUNTED_BYTES), message):
                     transfers.append(batch)
-                elif batch.max_size_in_bytes >= PREMIUM_BATCH_BYTES:
-                    transfers.append(message)  # Only the service knows this entity's limit.
+                elif limit >= PREMIUM_BATCH_BYTES or _fits(sender.create_message_batch(), message):
+                    transfers.append(message)  # On Premium only the service knows the limit.
                 else:
                     raise InvalidMessage(
-                        f"message {message.message_id!r} is over the "
-                        f"{batch.max_size_in_bytes:,} bytes that Service Bus takes, with its "
-                        "properties: store the content elsewhere and send a reference to it"
+                        f"message {message.message_id!r} is over the {limit:,} bytes that "
+                        "Service Bus takes, with its properties: "
+                        "store the content elsewhere and send a reference to it"
                     )
             return transfers
 
