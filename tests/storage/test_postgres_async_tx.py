@@ -50,6 +50,7 @@ async def named_cursor(tx):
 
 
 async def streams(tx):
+    await tx.execute(INSERT, [1])
     rows = tx.cursor().stream(SERIES)
     first = await asyncio.ensure_future(anext(rows))
     return first, [row async for row in rows], await things(tx)

@@ -127,6 +127,24 @@ def every_way_to_read(tx):
     return list(returned), returned.description[1].name, streamed, copied, fetched, binary
 
 
+def statements_after_a_stream(tx):
+    def stream(cursor, rows):
+        return list(cursor.stream("select generate_series(1, %s::int)", [rows]))
+
+    tx.cursor().executemany(INSERT, [(n, "") for n in range(3)])
+    return [
+        (
+            stream(cursor(), rows),
+            tx.execute("select n from things order by n").fetchall(),
+            stream(cursor(), rows),
+            tx.execute("update things set value = 'seen' returning n").rowcount,
+            stream(cursor(), rows),
+        )
+        for cursor in (tx.cursor, lambda: psycopg.Cursor(tx))
+        for rows in (0, 2)
+    ]
+
+
 def cursors_on_the_server(tx):
     def fetch_between_writes(cursor, first):
         tx.execute(INSERT, [first, "before"])
@@ -184,6 +202,7 @@ def refusals(tx):
         settings_that_change,
         many_at_once,
         every_way_to_read,
+        statements_after_a_stream,
         cursors_on_the_server,
         other_classes_of_cursor,
         strings_of_several_statements,

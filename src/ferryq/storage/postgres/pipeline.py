@@ -68,6 +68,8 @@ class Pipeline:
         self.pending: deque[Answer] = deque()
         self.prepares = False
         """Whether prepared statements last, which they do not behind a transaction pooler."""
+        self.may_be_in_row_mode = False
+        """Whether psycopg has run a query since the last round trip, and so may have streamed."""
         self._server = driver.pgconn
         self._numbers = count()
         self._preparing: list[tuple[Answer, Prepared, tuple[bytes, tuple[int, ...]]]] = []
@@ -85,7 +87,7 @@ class Pipeline:
         """Queue a statement. Given `prepared`, it is prepared once, and its name is kept there."""
         server, query, types = self._server, statement.query, statement.types
         if not self.pending:
-            server.enter_pipeline_mode()
+            self._enter()
         name = None
         if prepared is not None and self.prepares:
             name = prepared.get((query, types)) or self._prepare(statement, prepared, call)
@@ -95,6 +97,17 @@ class Pipeline:
             server.send_query_params(query, statement.params, types, statement.formats, binary)
         self.pending.append(answer := Answer(call))
         return answer
+
+    def _enter(self) -> None:
+        self._server.enter_pipeline_mode()
+        if self.may_be_in_row_mode:
+            # After a stream, libpq gives a pipeline's first answer row by row, so that has none.
+            self.may_be_in_row_mode = False
+            self._add_sync_point()
+
+    def _add_sync_point(self) -> None:
+        self._server.pipeline_sync()
+        self._sync_points += 1
 
     def _prepare(self, statement: Statement, prepared: Prepared, call: int | None) -> bytes | None:
         if len(prepared) >= MOST_PREPARED:
@@ -119,8 +132,7 @@ class Pipeline:
         """
         self.flushed_at = monotonic()
         try:
-            self._server.pipeline_sync()
-            self._sync_points += 1
+            self._add_sync_point()
             keeps_up = not self._server.flush()
             self.send(check, call=call)
         except psycopg.OperationalError:

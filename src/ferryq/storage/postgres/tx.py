@@ -112,6 +112,7 @@ class Tx(GuardedView):
             # Any class of cursor comes here, and its SQL is to be had only from its generator.
             if query := getgeneratorlocals(gen).get("query"):
                 guard.inspect(syntax.read(text_of(query, self)))
+                guard.session.pipeline.may_be_in_row_mode = True
         driver = guard.session.driver
         return guard.run_wait(driver, partial(driver.wait, gen, *args, **options))
 
