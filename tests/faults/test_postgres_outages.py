@@ -91,6 +91,21 @@ def proxied(postgres_url, proxy, scene_on):
     return scene_on(proxy.in_front_of(postgres_url))
 
 
+@pytest.mark.parametrize("moment", [b"clock_timestamp", b"greeting"], ids=["clock", "on_connect"])
+def test_a_send_goes_on_if_its_new_connection_is_lost_too(
+    postgres, postgres_url, proxied, proxy, moment
+):
+    proxied.app.on_connect(lambda tx: tx.execute("select 'greeting'"))
+    proxied.queue.send(0)
+    name = database_name(postgres_url)
+    postgres.execute(KILL_CONNECTIONS.replace("(pid)", "(pid, 20000)"), [name])
+    proxy.cut_at(moment, delivered=False)
+
+    proxied.queue.send(1)
+    assert proxy.cuts == 1
+    assert [letter.body for letter in proxied.queue.peek()] == [0, 1]
+
+
 delivered_or_not = pytest.mark.parametrize("delivered", [True, False], ids=["done", "undone"])
 
 

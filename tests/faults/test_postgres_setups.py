@@ -189,6 +189,14 @@ def test_writing_in_a_transaction_made_read_only_is_no_outage(postgres_scene):
         write()
 
 
+def test_a_send_in_a_read_only_transaction_names_the_cause(postgres_url, scene_on):
+    queue = scene_on(postgres_url).queue
+    with psycopg.connect(postgres_url) as tx:
+        tx.read_only = True
+        with pytest.raises(ferryq.Unavailable, match="check that the transaction is not read-only"):
+            queue.send(1, tx=tx)
+
+
 def test_a_renamed_schema_goes_on_working(postgres_url):
     def queue_in(schema):
         app = stack.enter_context(

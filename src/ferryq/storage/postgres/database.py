@@ -4,7 +4,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -33,7 +33,7 @@ from ferryq.storage.postgres.session import ServerSession
 Pooled = TypeVar("Pooled", bound=PooledConnection)
 
 OLDEST_SERVER = 14
-RECONNECT_FOR = 30.0
+RECONNECT_FOR, RECONNECT_EVERY = 30.0, 0.1
 PUBLIC = ("service", "host", "hostaddr", "port", "dbname", "user", "sslmode", "options")
 IDENTITY = "select current_database()::text, extract(epoch from pg_postmaster_start_time())::text"
 
@@ -93,8 +93,10 @@ class PostgresDatabase(PooledDatabase):
 
     def acquire_for_send(self) -> SendingConnection:
         """Take a connection without reading an old clock again, as the send will check that."""
-        connection = self._kept.take() or SendingConnection(self, self._own_use())
-        return self._made_ready(connection, reads_clock=False)
+        return self._made_ready(self._take_for_send, reads_clock=False)
+
+    def _take_for_send(self) -> SendingConnection:
+        return self._kept.take() or SendingConnection(self, self._own_use())
 
     def _own_use(self) -> Use:
         return Use.WORKER if self in self.admission.workers else Use.STATEMENT
@@ -117,19 +119,28 @@ class PostgresDatabase(PooledDatabase):
                 self.release(own)
 
     def _acquire(self, use: Use) -> PooledConnection:
-        return self._made_ready(PooledConnection(self, use), reads_clock=self.clock.is_old())
+        take = partial(PooledConnection, self, use)
+        return self._made_ready(take, reads_clock=self.clock.is_old())
 
-    def _made_ready(self, connection: Pooled, *, reads_clock: bool) -> Pooled:
-        try:
-            if reads_clock or not self.clock.is_known:
-                self.clock.read(connection)
-            if not self.channel:
-                self._ensure_schema(connection)
-            connection.run_on_connect()
-        except BaseException:
-            self.discard(connection)
-            raise
-        return connection
+    def _made_ready(self, take: Callable[[], Pooled], *, reads_clock: bool) -> Pooled:
+        """Take a connection and set it up. If it is lost meanwhile, another takes its place."""
+        since = time.monotonic()
+        while True:
+            connection = take()
+            try:
+                if reads_clock or not self.clock.is_known:
+                    self.clock.read(connection)
+                if not self.channel:
+                    self._ensure_schema(connection)
+                connection.run_on_connect()
+            except BaseException as error:
+                is_lost = isinstance(error, Unavailable) and connection.driver.closed
+                self.discard(connection)
+                if not (is_lost and self._may_reconnect(since)):
+                    raise
+                time.sleep(RECONNECT_EVERY)
+            else:
+                return connection
 
     def check_out(self, use: Use) -> tuple[Place, ServerSession]:
         self._kept.put_back()
@@ -184,16 +195,20 @@ class PostgresDatabase(PooledDatabase):
     # Connecting
 
     def _wait_for_session(self) -> ServerSession:
-        """Give a server that has answered before some time to come back."""
-        deadline = time.monotonic() + RECONNECT_FOR
+        since = time.monotonic()
         while True:
             try:
                 if session := self._next_session():
                     return session
             except Unavailable:
-                if not (self.channel and self._waits_out_outages) or time.monotonic() > deadline:
+                if not self._may_reconnect(since):
                     raise
-                time.sleep(0.1)
+                time.sleep(RECONNECT_EVERY)
+
+    def _may_reconnect(self, since: float) -> bool:
+        """Give a server that has answered before some time to come back."""
+        has_time = time.monotonic() - since <= RECONNECT_FOR
+        return bool(self.channel) and self._waits_out_outages and has_time
 
     def _next_session(self) -> ServerSession | None:
         """Take a connection from the pool. None means that it had died there."""

@@ -30,6 +30,8 @@ def explain(error: psycopg.Error, label: str, *, lost: bool) -> StorageError:
     detail = " ".join((error.diag.message_primary or str(error)).split())
     if lost or state.startswith(OUTAGES):
         suspects = "the URL, the password and the server" if lost else "the server"
+        if state == READ_ONLY:
+            suspects = "that the transaction is not read-only, and the server is not a standby"
         return Unavailable(f"{label} is unavailable ({detail}); check {suspects}", database=label)
     if state == CLAIM_LOST:
         return claim_lost()
