@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import sqlite3
 import sys
+import threading
 from contextlib import closing, suppress
 
 import psycopg
@@ -227,6 +228,48 @@ def test_a_cancelled_asend_rolls_back_with_its_transaction(app, orders, ledger):
 
     asyncio.run(cancel_each())
     assert handled(app, orders) == ledger.numbers
+
+
+@pytest.mark.parametrize("more", [0, 1000], ids=["at its end", "midway"])
+def test_an_asend_many_that_is_cancelled_while_it_reads_sends_nothing(orders, more):
+    reading, cancelled, rest = threading.Event(), threading.Event(), iter(range(more))
+
+    def bodies():
+        yield "first"
+        reading.set()
+        assert cancelled.wait(20)
+        yield from rest
+
+    async def cancel():
+        sending = asyncio.create_task(orders.asend_many(bodies()))
+        assert await asyncio.to_thread(reading.wait, 20)
+        sending.cancel()
+        cancelled.set()
+        with pytest.raises(asyncio.CancelledError):
+            await sending
+
+    asyncio.run(cancel())
+    assert orders.stats().ready == 0
+    assert len(list(rest)) >= more - 1
+
+
+def test_a_task_that_was_cancelled_may_send_as_it_cleans_up(app, orders):
+    async def clean_up():
+        asyncio.current_task().cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(20)
+        await orders.asend_many([1, 2])
+
+    asyncio.run(clean_up())
+    assert handled(app, orders) == [1, 2]
+
+
+def test_an_asynchronous_iterable_is_refused_with_the_fix(orders):
+    async def bodies():
+        yield 1
+
+    with pytest.raises(ferryq.InvalidMessage, match="async for"):
+        asyncio.run(orders.asend_many(bodies()))
 
 
 def test_asends_may_overlap_in_one_transaction(app, orders):

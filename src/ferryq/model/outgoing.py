@@ -1,7 +1,7 @@
 """A message on its way in: its options, and the checks that make it a draft."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
 from types import NoneType
@@ -202,6 +202,11 @@ def all_drafted(items: Iterable[Any], shared: Draft) -> Iterator[Draft]:
     if isinstance(items, (str, Mapping, int, float, NoneType, *bodies.RAW)):
         raise InvalidMessage(
             f"send_many takes an iterable of bodies, not one {type(items).__name__}; use send"
+        )
+    if isinstance(items, AsyncIterable) and not isinstance(items, Iterable):
+        raise InvalidMessage(
+            "the bodies cannot come from an asynchronous iterable; "
+            "collect them first, as in [body async for body in bodies]"
         )
     encode = bodies.encode
     for number, item in enumerate(items, 1):

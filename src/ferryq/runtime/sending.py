@@ -67,9 +67,8 @@ def send_many(runtime: Runtime, name: str, drafts: Iterable[Draft], tx: Any) -> 
 async def asend_many(runtime: Runtime, name: str, drafts: Iterable[Draft], tx: Any) -> Sent:
     """Send all of the messages or none. They are read and checked on a thread."""
     with _around_send(runtime.middleware, name) as call:
-        sent = await _awrite_many(
-            runtime, name, _each_on_send(runtime.middleware, name, drafts), tx
-        )
+        drafts = _until_cancelled(_each_on_send(runtime.middleware, name, drafts))
+        sent = await _awrite_many(runtime, name, drafts, tx)
         call.count = sum(sent)
     return sent
 
@@ -130,6 +129,27 @@ async def _awrite_many(runtime: Runtime, name: str, drafts: Iterable[Draft], tx:
         return await off_loop(runtime, partial(_write_many, runtime, name, drafts, None))
     with await adapters.seen_through(Spool, drafts) as spool:
         return Sent(*await adapters.joining(tx, partial(runtime.store.send_many, name, spool)))
+
+
+def _until_cancelled(drafts: Iterable[Draft]) -> Iterator[Draft]:
+    """Stop the thread that reads these, before it writes, once the calling task is cancelled."""
+    import asyncio
+
+    task = asyncio.current_task()
+    assert task
+    earlier = task.cancelling()
+
+    def check() -> None:
+        if task.cancelling() > earlier:
+            raise asyncio.CancelledError
+
+    def read() -> Iterator[Draft]:
+        for draft in drafts:
+            check()
+            yield draft
+        check()
+
+    return read()
 
 
 async def off_loop(runtime: Runtime, write: Callable[[], T]) -> T:
