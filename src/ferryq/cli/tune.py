@@ -141,10 +141,9 @@ def _settings(
 def _with_progress(settings: list[Setting]) -> Iterable[Setting]:
     from rich.progress import track
 
-    shown = sys.stderr.isatty()
-    return track(
-        settings, "Measuring", console=console(stderr=True), transient=True, disable=not shown
-    )
+    if not sys.stderr.isatty():
+        return settings
+    return track(settings, "Measuring", console=console(stderr=True), transient=True)
 
 
 def _toml(chosen: Result, queue: str, plan: WorkerPlan) -> Iterator[str]:
